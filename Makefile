@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: setup demo test lint typecheck lit pytest bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/propagate.py
+
+test: lint typecheck lit pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy does not follow setuptools' package-dir, so it reads the package through a tree of links.
+typecheck: $(READY)
+	rm -rf build/typecheck && mkdir -p build/typecheck/kcompile
+	cd build/typecheck/kcompile && ln -s ../../../compiler/* ../../../dialects ../../../backends .
+	MYPYPATH=build/typecheck $(BIN)/mypy -p kcompile
+
+lit: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" lit --succinct --verbose tests/filecheck
+
+pytest: $(READY)
+	$(BIN)/pytest --quiet --numprocesses=2

@@ -1,0 +1,1 @@
+"""A compiler for Python functions over torch tensors."""

@@ -1,0 +1,1 @@
+"""The IR: the tensor, scatter, loops and host dialects. Not yet public."""
