@@ -1,0 +1,33 @@
+"""Fixtures for every test: the targets under test, a private cache, and a seeded generator."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("differential")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--targets",
+        default="cpu,cuda-sim",
+        help="comma-separated targets for the tests that take the `target` fixture, such as cuda or a plug-in's name",
+    )
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="kcompile-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["KCOMPILE_CACHE_DIR"] = cache.name
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", metafunc.config.getoption("targets").split(","))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

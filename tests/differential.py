@@ -1,0 +1,46 @@
+"""Checks of a function against eager torch, for tests that take the `target` fixture.
+
+def test_relu(target):
+    check(lambda x: x.relu(), torch.randn(37), target=target, kernels=1)
+"""
+
+import pytest
+
+import kcompile
+from kcompile.compare import differences, replicate
+from kcompile.errors import Error
+
+
+def on_target(value, target):
+    """Tests write CPU tensors; only the real GPU needs them moved."""
+    return replicate(value, device="cuda") if target == "cuda" else value
+
+
+def check(fn, *args, target, kwargs=None, tol=None, grad=False, kernels=None, strict=True, **options):
+    """Compile `fn`, assert that it does what eager does, and return the compiled function.
+
+    `grad` compares gradients too, `kernels` is the number of launches to expect, and `options` go to the compiler.
+    """
+    compiled = kcompile.compile(fn, target=target, strict=strict, **options)
+    assert_same(fn, compiled, *args, target=target, kwargs=kwargs, tol=tol, grad=grad)
+    if kernels is not None:
+        explanation = kcompile.explain(compiled, *on_target(args, target), **on_target(kwargs or {}, target))
+        assert len(explanation.kernels) == kernels, str(explanation)
+    return compiled
+
+
+def assert_same(eager, compiled, *args, target, kwargs=None, tol=None, grad=False):
+    """Assert that a function that is already compiled does what `eager` does: one step of a call sequence."""
+    args, kwargs = on_target((args, kwargs), target)
+    found = differences(eager, compiled, args, kwargs, tol=tol, grad=grad)
+    assert not found, "\n".join(found)
+
+
+def check_raises(fn, *args, target, error=Error, match=None, strict=True, **options):
+    """Assert that eager refuses these arguments and that the compiled function raises `error`, and return it."""
+    with pytest.raises((RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError)):
+        fn(*replicate(args))
+    compiled = kcompile.compile(fn, target=target, strict=strict, **options)
+    with pytest.raises(error, match=match) as raised:
+        compiled(*on_target(replicate(args), target))
+    return raised.value
