@@ -1,0 +1,1 @@
+"""The passes between the front end and a backend. `kcompile.pipeline` gives their order."""
