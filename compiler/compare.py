@@ -91,20 +91,31 @@ class Outcome:
 
 
 def observe(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, grad: bool = False, widen: bool = False
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    owner: object,
+    grad: bool,
+    widen: bool = False,
 ) -> Outcome:
-    """Call `fn` on copies of the arguments, with torch's generators at a fixed seed."""
+    """Call `fn` on copies of the arguments, with torch's generators at a fixed seed.
+
+    If `owner` is a module, its parameters and buffers count as inputs too, and get their values back afterwards.
+    """
+    module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+    state = copy.deepcopy(module.state_dict())
     args, kwargs = replicate((tuple(args), dict(kwargs)), widen=widen)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         result = fn(*args, **kwargs)
     results = dict(leaves(result, "result"))
-    inputs = dict(leaves(args, "args")) | dict(leaves(kwargs, "kwargs"))
-    if isinstance(fn, torch.nn.Module):
-        inputs |= {f"self.{name}": tensor for name, tensor in fn.state_dict(keep_vars=True).items()}
-    inputs = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-    gradients = _gradients(tensors(result), inputs) if grad else {}
-    return Outcome(results | inputs | gradients, list(results))
+    arguments = dict(leaves(args, "args")) | dict(leaves(kwargs, "kwargs"))
+    arguments = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    owned = {f"self.{name}": tensor for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    gradients = _gradients(tensors(result), arguments | owned) if grad else {}
+    owned = {name: tensor.detach().clone() for name, tensor in owned.items()}
+    module.load_state_dict(state)
+    return Outcome(results | arguments | owned | gradients, list(results))
 
 
 def cotangent(result: Tensor, position: int) -> Tensor:
@@ -133,7 +144,7 @@ def _observe_in_float64(
     torch.set_default_dtype(torch.float64)
     try:
         wide = copy.deepcopy(fn).double() if isinstance(fn, torch.nn.Module) else fn
-        return observe(wide, args, kwargs, grad=grad, widen=True).values
+        return observe(wide, args, kwargs, wide, grad, widen=True).values
     except (RuntimeError, TypeError, ValueError, IndexError):
         # The function insists on its own dtypes, so only closeness to eager counts.
         return {}
@@ -153,10 +164,11 @@ def differences(
     """Each way in which `candidate` differs from `eager` on these arguments, which are left untouched.
 
     A `tol` replaces the default rule, as both rtol and atol; 0 also compares the signs of zeros.
+    If `eager` is a module, `candidate` is expected to use that module's parameters and buffers.
     """
     kwargs = kwargs or {}
-    expected = observe(eager, args, kwargs, grad=grad)
-    actual = observe(candidate, args, kwargs, grad=grad)
+    expected = observe(eager, args, kwargs, eager, grad)
+    actual = observe(candidate, args, kwargs, eager, grad)
     if actual.results != expected.results:
         return [f"the result holds {actual.results}, eager's holds {expected.results}"]
     exact = functools.cache(lambda: _observe_in_float64(eager, args, kwargs, grad))

@@ -19,11 +19,12 @@ def on_target(value, target):
 def check(fn, *args, target, kwargs=None, tol=None, grad=False, kernels=None, strict=True, **options):
     """Compile `fn`, assert that it does what eager does, and return the compiled function.
 
-    `grad` compares gradients too, `kernels` is the number of launches to expect, and `options` go to the compiler.
+    `grad` compares gradients too, and `options` go to the compiler. `kernels` is the number of launches to expect
+    on the CPU; a GPU schedule adds fills and second stages.
     """
     compiled = kcompile.compile(fn, target=target, strict=strict, **options)
     assert_same(fn, compiled, *args, target=target, kwargs=kwargs, tol=tol, grad=grad)
-    if kernels is not None:
+    if kernels is not None and target == "cpu":
         explanation = kcompile.explain(compiled, *on_target(args, target), **on_target(kwargs or {}, target))
         assert len(explanation.kernels) == kernels, str(explanation)
     return compiled

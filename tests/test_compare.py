@@ -54,3 +54,10 @@ def test_replicas_keep_strides_and_overlap():
     first, second = replicate((buffer[2:12:2], buffer[4:].view(4, 4).t()))
     first[1] = -1
     assert (first.stride(), second.stride(), second[0, 0], buffer[4]) == ((2,), (1, 4), -1, 4)
+
+
+def test_a_module_is_compared_with_its_state_and_left_as_it_was():
+    norm, args = torch.nn.BatchNorm1d(3), (torch.randn(5, 3),)
+    assert not differences(norm, lambda x: norm(x), args, grad=True)
+    assert "self.running_mean differs" in differences(norm, lambda x: [norm(x), norm(x)][0], args)[0]
+    assert norm.num_batches_tracked == 0
