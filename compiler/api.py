@@ -1,0 +1,166 @@
+"""Compiled functions and modules. The compiler itself is imported at the first call, to keep `import` quick."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+
+from kcompile import limits
+from kcompile.errors import CompileError, message
+from kcompile.options import Options
+
+_MISS = object()
+
+
+class Compiled:
+    """A function with its variants: one for each kind of call that it has seen."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.options = options
+        self.variants: tuple[Callable[..., Any], ...] = ()
+        self._history: Any = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for variant in self.variants:
+            result = variant(args, kwargs, _MISS)
+            if result is not _MISS:
+                return result
+        return self._compile_and_call(args, kwargs)
+
+    def _compile_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from kcompile.frontend import variants
+        from kcompile.frontend.history import History
+
+        if variants.is_being_traced():
+            return self.__wrapped__(*args, **kwargs)
+        # Another thread's trace makes guards fail while it lasts, and may have compiled this very variant.
+        with variants.LOCK:
+            for variant in self.variants:
+                result = variant(args, kwargs, _MISS)
+                if result is not _MISS:
+                    return result
+            self._check_variant_count()
+            self._history = self._history or History()
+            variant = variants.compile_variant(self.__wrapped__, args, kwargs, self._history, self.options)
+            self.variants = (variant, *self.variants)
+            result = variant(args, kwargs, _MISS)
+        if result is _MISS:
+            raise CompileError(message("the function's arguments or globals changed while it was being compiled"))
+        return result
+
+    def _check_variant_count(self) -> None:
+        if len(self.variants) >= limits.VARIANTS:
+            raise CompileError(
+                message(
+                    f"{getattr(self, '__name__', 'the function')} has been compiled {limits.VARIANTS} times",
+                    details=[
+                        "Something that it reads keeps changing, and must be a constant to it: a string, a list's "
+                        "length, an object, or a number used as a list index.",
+                        "Pass that in a tensor, or move its use out of the compiled function.",
+                    ],
+                )
+            )
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by its name, as functions are. Compiled code is never pickled."""
+        found: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Compiled, (self.__wrapped__, self.options))
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+
+class CompiledModule:
+    """The first base of a compiled module's class. It shares its attributes with the module, so both stay one."""
+
+    __slots__ = ()
+    __wrapped__: torch.nn.Module
+    _compiled_forward: Compiled
+
+    @property
+    def forward(self) -> Compiled:
+        return self._compiled_forward
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _compile_module, (self.__wrapped__, self._compiled_forward.options)
+
+
+def _compile_module(module: torch.nn.Module, options: Options) -> Any:
+    kind = type(module)
+    members = {"__slots__": ("__wrapped__", "_compiled_forward"), "__module__": __name__}
+    compiled: Any = object.__new__(type(kind)(kind.__name__, (CompiledModule, kind), members))
+    object.__setattr__(compiled, "__dict__", vars(module))
+    object.__setattr__(compiled, "__wrapped__", module)
+    object.__setattr__(compiled, "_compiled_forward", Compiled(module.forward, options))
+    return compiled
+
+
+def compile(
+    function: Any = None,
+    /,
+    *,
+    target: str | None = None,
+    arch: str | None = None,
+    strict: bool = False,
+    checks: str = "call",
+) -> Any:
+    """Compiles a function, a method or an `nn.Module`. Without one, gives a decorator with these options.
+
+    target: "cpu", "cuda", "cuda-sim" or a plug-in's name. With None, each call follows its tensors.
+    arch:   the GPU architecture, such as "sm_90". The default is the device's, or else "sm_80".
+    strict: refuse to compile a function that needs a library call.
+    checks: when errors from a GPU are raised: by this "call", "deferred" to a later one, or in "sync" with each launch.
+    """
+    options = Options(target, arch, bool(strict), checks)
+    if target is not None:
+        from kcompile import backend
+
+        backend.find(target, arch=arch, checks=checks)
+    if function is None:
+        return functools.partial(compile, target=target, arch=arch, strict=strict, checks=checks)
+    if isinstance(function, (Compiled, CompiledModule)):
+        function = function.__wrapped__
+    if not callable(function):
+        raise TypeError(f"kcompile.compile takes a function or a module, not {type(function).__name__}")
+    return _compile_module(function, options) if isinstance(function, torch.nn.Module) else Compiled(function, options)
+
+
+def unwrapped(function: Any) -> tuple[Compiled, tuple[Any, ...]]:
+    """The `Compiled` behind what the user holds, and the `self` that it is bound to, if any."""
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
+    if isinstance(function, MethodType) and isinstance(function.__func__, Compiled):
+        return function.__func__, (function.__self__,)
+    if isinstance(function, Compiled):
+        return function, ()
+    if hasattr(function, "as_compiled"):
+        return function.as_compiled(), ()
+    if not callable(function):
+        raise TypeError(f"expected a compiled function, not {type(function).__name__}")
+    return Compiled(function, Options()), ()
+
+
+def compilations(function: Any) -> int:
+    """How many times the function has been compiled."""
+    return len(unwrapped(function)[0].variants)
+
+
+def check() -> None:
+    """Waits for the GPU, and raises any error that `checks="deferred"` has put off."""
+    from kcompile import backend
+
+    backend.check_pending()

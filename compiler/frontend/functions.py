@@ -1,0 +1,184 @@
+"""Python's builtins and `math`, for arguments that Python would force to concrete values."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import math
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from kcompile.frontend import branches
+from kcompile.frontend.paths import negated, truth
+from kcompile.frontend.recorder import active
+from kcompile.frontend.session import session
+from kcompile.frontend.symbols import NUMBERS, SYMBOLIC, is_unbacked, kind_of
+
+_CACHED = type(functools.lru_cache(print))
+_INTEGER_MATH = {"comb", "factorial", "gcd", "isqrt", "lcm", "perm"}
+_BOOLEAN_MATH = {"isfinite", "isinf", "isnan"}
+_OTHER_MATH = {"dist", "frexp", "fsum", "isclose", "modf", "prod", "sumprod", "ceil", "floor", "trunc"}
+
+
+def callee(function: Any) -> Any:
+    """What a trace calls in place of `function`."""
+    if session() is None:
+        return function
+    if type(function) is _CACHED and session().watch.is_users(function.__wrapped__):
+        return function.__wrapped__  # a cache must neither keep traced tensors nor hide what the function reads
+    return _REPLACEMENTS.get(id(function), function)
+
+
+def _number(value: Any) -> Any:
+    value = value.item() if isinstance(value, Tensor) else value
+    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
+
+
+def _converter(kind: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], (Tensor, *SYMBOLIC)):
+            return symbolic(_number(args[0]))
+        return kind(*args, **kwargs)
+
+    return convert
+
+
+def _bool(value: Any = False) -> Any:
+    condition = truth(value)
+    return condition.item() if isinstance(condition, Tensor) else condition
+
+
+def _len(value: Any) -> Any:
+    return value.size(0) if isinstance(value, Tensor) and value.dim() else len(value)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or issubclass(_type(value), kinds)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        return torch.nn.Parameter if isinstance(args[0], torch.nn.Parameter) else Tensor
+    return kind_of(args[0]) if len(args) == 1 else type(*args, **kwargs)
+
+
+def _extreme(builtin: Callable[..., Any], replaces: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def better(best: Any, item: Any) -> Any:
+        kinds = {kind_of(best), kind_of(item)}
+        if kinds == {int}:
+            return (torch.sym_max if builtin is max else torch.sym_min)(best, item)
+        if kinds == {float} and any(isinstance(number, SYMBOLIC) for number in (best, item)):
+            return active().symbols.apply(builtin, float, (best, item))
+        return branches.branch(truth(replaces(item, best)), lambda: item, lambda: best)
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return builtin(*args, **kwargs)
+        items = list(args[0]) if len(args) == 1 else args
+        if any(isinstance(item, (Tensor, *SYMBOLIC)) for item in items):
+            return functools.reduce(better, items)
+        return builtin(items)
+
+    return extreme
+
+
+def _any(items: Iterable[Any]) -> Any:
+    if isinstance(items, Tensor) and items.dim() == 1:
+        return _bool(items.any())
+    found: Any = False
+    for item in items:
+        condition = _bool(item)
+        if condition is True:
+            return True
+        found = found if condition is False else condition if found is False else found | condition
+    return found
+
+
+def _all(items: Iterable[Any]) -> Any:
+    if isinstance(items, Tensor) and items.dim() == 1:
+        return _bool(items.all())
+    return negated(_any(negated(truth(item)) for item in items))
+
+
+def _mathematical(function: Callable[..., Any]) -> Callable[..., Any]:
+    name = function.__name__
+    kind = int if name in _INTEGER_MATH else bool if name in _BOOLEAN_MATH else float
+
+    def apply(*args: Any) -> Any:
+        numbers = tuple(map(_number, args))
+        if any(isinstance(number, SYMBOLIC) for number in numbers) and all(isinstance(n, NUMBERS) for n in numbers):
+            return active().symbols.apply(function, kind, numbers)
+        return function(*numbers)
+
+    return apply
+
+
+def _power(base: Any, exponent: Any, *modulus: Any) -> Any:
+    if is_unbacked(base) and kind_of(base) is float and isinstance(exponent, NUMBERS):
+        return active().symbols.apply(math.pow, float, (base, exponent))
+    return pow(base, exponent, *modulus)
+
+
+def _volatile(function: Callable[..., Any]) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if function is numpy.random.default_rng and (args or kwargs):
+            return function(*args, **kwargs)
+        raise active().refusal(
+            f"{function.__name__}() would be called once, while compiling, and not on later calls",
+            "Call it outside the compiled function, and pass in what it gives.",
+        )
+
+    return refuse
+
+
+def _without_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The compiler chooses what to recompute."""
+    options = inspect.signature(checkpoint).parameters
+    return function(*args, **{key: value for key, value in kwargs.items() if key not in options})
+
+
+def _print(*args: Any, **kwargs: Any) -> None:
+    session().defer(print, args, kwargs)
+
+
+_VOLATILE: list[Any] = [
+    *(getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")),
+    *(builtins.input, builtins.open, os.urandom, uuid.uuid4, numpy.random.default_rng),
+    *(torch.manual_seed, torch.seed, torch.set_rng_state, torch.get_rng_state, torch.save, torch.load),
+]
+
+_REPLACEMENTS: dict[int, Any] = {
+    id(function): _mathematical(function)
+    for name, function in vars(math).items()
+    if callable(function) and not name.startswith("_") and name not in _OTHER_MATH
+} | {
+    id(function): replacement
+    for function, replacement in {
+        builtins.int: _converter(int, torch.sym_int),
+        builtins.float: _converter(float, torch.sym_float),
+        builtins.bool: _bool,
+        builtins.len: _len,
+        builtins.isinstance: _isinstance,
+        builtins.type: _type,
+        builtins.max: _extreme(max, lambda item, best: item > best),
+        builtins.min: _extreme(min, lambda item, best: item < best),
+        builtins.any: _any,
+        builtins.all: _all,
+        builtins.pow: _power,
+        builtins.print: _print,
+        checkpoint: _without_checkpoint,
+        **{function: _volatile(function) for function in _VOLATILE},
+        math.floor: lambda value: math.floor(_number(value)),
+        math.ceil: lambda value: math.ceil(_number(value)),
+        math.trunc: lambda value: math.trunc(_number(value)),
+    }.items()
+}

@@ -1,0 +1,40 @@
+"""Flat Python functions, written line by line. Values reach them as named constants, never as text."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class Source:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"math": math, "torch": torch}
+        self._constants: dict[int, str] = {}
+        self._serials = itertools.count()
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"c{len(self._constants)}"
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def variable(self, expression: str) -> str:
+        name = f"v{next(self._serials)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def function(self, parameters: str, lines: list[str]) -> Callable[..., Any]:
+        text = "\n    ".join([f"def generated({parameters}):", *lines])
+        exec(compile(text, "<kcompile call>", "exec"), self.namespace)
+        return self.namespace.pop("generated")
+
+
+def tuple_of(items: Any) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"

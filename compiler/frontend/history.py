@@ -1,0 +1,26 @@
+"""What a function's sizes and numbers were each time it was compiled. One that has changed becomes a symbol."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+
+class History:
+    def __init__(self) -> None:
+        self._past: dict[Hashable, tuple[Any, ...]] = {}
+        self._present: dict[Hashable, Any] = {}
+
+    def note(self, key: Hashable, value: Any = None) -> tuple[Any, ...] | None:
+        """All the values of `key`, this one last, if they differ. Keys with equal values have always been equal."""
+        self._present[key] = value
+        values = (*self._past.get(key, ()), value)
+        return values if any(other != value for other in values) else None
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self._past
+
+    def commit(self) -> None:
+        for key, value in self._present.items():
+            self._past[key] = (*self._past.get(key, ()), value)
+        self._present = {}

@@ -1,0 +1,229 @@
+"""Loops that stay loops. The body is traced until it is clear which variables it carries, and with which types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcompile.frontend import blocks, paths, regions
+from kcompile.frontend.graph import Meta
+from kcompile.frontend.recorder import active, requires_grad
+from kcompile.frontend.session import session
+from kcompile.frontend.state import ABSENT, Slot, Unmergeable, combine, transform
+from kcompile.frontend.storages import Input, Scope, Storage
+from kcompile.frontend.symbols import NUMBERS, is_unbacked, kind_of
+
+_PASSES = 8  # each pass can only add a carried value or widen one, so real loops settle in two or three
+_WIDTH = {bool: 0, int: 1, float: 2}
+
+
+class NotWorthRolling(Exception):
+    """The body runs no torch op: it is Python's to run, now."""
+
+
+@dataclass(eq=False)
+class _Carried:
+    """One tensor or number that goes from step to step."""
+
+    start: Any  # ABSENT if the first step assigns it
+    type: Any  # a Meta, or bool, int or float
+    entry: Any = None  # an Input or a symbol, in the present pass
+    exit: Any = None
+
+
+class Roll:
+    """One attempt to make a loop. `step(index)` runs the body and gives the condition for going on."""
+
+    def __init__(self, step: Callable[[Any], Any], *functions: Any, may_decline: bool = False) -> None:
+        self.step, self.may_decline, self.recorder = step, may_decline, active()
+        self.before = paths.snapshot(*functions)
+        self.templates: dict[Slot, Any] = {}  # each changed slot's value, with `_Carried` for what varies
+        self.dropped: dict[Slot, Unmergeable] = {}
+        self.carried: list[_Carried] = []
+        self.is_settled = False
+
+    def run(self, limit: Any, condition: Any) -> None:
+        if self.before.iterators:
+            raise self.recorder.refusal("a loop on tensor values uses an iterator made outside it")
+        for _ in range(_PASSES):
+            scope, index, again = self._pass()
+            if self.is_settled:
+                with self.recorder.at(self.recorder.line()):
+                    return self._emit(scope, index, again, limit, condition)
+        raise self.recorder.refusal("the types of this loop's variables keep changing from step to step")
+
+    def _pass(self) -> tuple[Scope, Any, Any]:
+        recorder, count = self.recorder, self.recorder.count
+        index = recorder.symbols.unbacked(int, least=0)
+        with recorder.inside(Scope(recorder.scope)) as scope:
+            try:
+                self._enter()
+                again = self.step(index)
+            except NameError as error:
+                self._explain(error)
+                raise
+            finally:
+                changes, resized = self.before.undo()
+            if resized:
+                raise recorder.refusal(
+                    "a loop on tensor values changes the length of a list or set",
+                    "Write into a tensor that is made before the loop.",
+                )
+            if self.may_decline and count == recorder.count:
+                raise NotWorthRolling
+            self.is_settled = True
+            for slot in self.templates | changes:
+                after = changes[slot] if slot in changes else self.before.before(slot)
+                self._leave(slot, transform(after, scope.outer_of, paths.opens), scope, index)
+        return scope, index, again
+
+    def _enter(self) -> None:
+        self.carried = []
+        for slot, template in self.templates.items():
+            value = transform(template, self._open, paths.opens)
+            if paths.is_flag(slot):
+                value = False  # or the step would not run
+            paths.assign(slot, ABSENT if self.before.before(slot) is ABSENT else value)
+        for slot in self.dropped:
+            paths.assign(slot, ABSENT)
+
+    def _open(self, leaf: Any) -> Any:
+        if not isinstance(leaf, _Carried):
+            return leaf
+        self.carried.append(leaf)
+        if isinstance(leaf.type, Meta):
+            on_tape = torch.is_grad_enabled() and self.recorder.differentiating
+            on_tape |= isinstance(leaf.start, Tensor) and requires_grad(leaf.start)
+            leaf.entry = self.recorder.add_input(leaf.type, on_tape and blocks.is_inexact(leaf.type))
+            return leaf.entry.tensor
+        leaf.entry = self.recorder.symbols.unbacked(leaf.type)
+        return leaf.entry
+
+    def _leave(self, slot: Slot, after: Any, scope: Scope, index: Any) -> None:
+        if slot in self.dropped:
+            return
+        template = self.templates.get(slot, self.before.before(slot))
+
+        def carry(old: Any, new: Any) -> Any:
+            if isinstance(new, Tensor):
+                own = [index, *(item.entry for item in self.carried)]
+                paths.check_escapes(Meta.of(new), scope, own)
+            return self._carry(old, new)
+
+        def carry_if_varying(new: Any) -> Any:
+            return carry(ABSENT, new) if isinstance(new, Tensor) or is_unbacked(new) else new
+
+        try:
+            if template is ABSENT:
+                self.templates[slot] = transform(after, carry_if_varying, paths.opens)
+            elif (merged := combine(template, after, carry, paths.opens)) is not template or slot in self.templates:
+                self.templates[slot] = merged
+        except Unmergeable as reason:
+            self.templates.pop(slot, None)
+            self.dropped[slot], self.is_settled = reason, False
+            if slot.variable in (None, paths.RESULT):
+                paths.give_up_on(slot, reason)
+
+    def _carry(self, old: Any, new: Any) -> _Carried:
+        if isinstance(old, _Carried):
+            carried = old
+        elif isinstance(new if old is ABSENT else old, (Tensor, *NUMBERS)):
+            carried, self.is_settled = _Carried(old, _type_of(new if old is ABSENT else old)), False
+        else:
+            raise Unmergeable(f"{paths.describe(old)} before a step and {paths.describe(new)} after it")
+        known, found = carried.type, _type_of(new) if isinstance(new, (Tensor, *NUMBERS)) else None
+        if isinstance(known, Meta) and isinstance(found, Meta):
+            paths.check_alike(known, found)
+        elif isinstance(known, Meta) and found and not known.shape and paths.fits(new, known):
+            new = paths.as_tensor(new, known)
+        elif isinstance(known, Meta) or not found or (isinstance(found, Meta) and not paths.fits(known(), found)):
+            start = known if isinstance(known, Meta) else known()
+            raise Unmergeable(f"{paths.describe(start)} before a step and {paths.describe(new)} after it")
+        elif isinstance(found, Meta) or _WIDTH[found] > _WIDTH[known]:
+            carried.type, self.is_settled = found, False
+        carried.exit = self.recorder.adopt(new) if isinstance(new, Tensor) else new
+        return carried
+
+    def _explain(self, error: NameError) -> None:
+        for slot, reason in self.dropped.items():
+            if slot.variable == session().variable_in(error):
+                raise self.recorder.refusal(
+                    f"{slot} is {reason}",
+                    "The number of steps depends on tensor values, so it must keep one type, dtype and shape.",
+                ) from None
+
+    def _emit(self, scope: Scope, index: Any, again: Any, limit: Any, condition: Any) -> None:
+        written = paths.written([scope])
+        entries = [scope.adopted[id(outer)] for outer in written]
+        invariant = [entry for entry in scope.adopted.values() if entry not in entries]
+        parameters = [index, *(item.entry for item in self.carried), *entries, *invariant]
+        body = blocks.Block.close(scope, parameters, [again, *(item.exit for item in self.carried), *written])
+        self._check_aliases(body, scope)
+        starts = [self._start(item) for item in self.carried]
+        operands = [*starts, *written, *(entry.outer for entry in invariant)]
+        steps, *finals = regions.Repeat(body, len(starts) + len(written))(limit, condition, operands)
+        for outer, final in zip(written, finals[len(starts) :], strict=True):
+            paths.write_back(outer, final, [scope])
+        always_runs = condition is True and not is_unbacked(limit)
+        paths.link_aliases(finals[: len(starts)], lambda at: self._sources(self.carried[at], scope, always_runs))
+        for item, start, final in zip(self.carried, starts, finals, strict=False):
+            if isinstance(item.start, Tensor) and not always_runs:
+                session().identities[id(final)] = final, [(steps == 0, start)]
+        results = dict(zip(self.carried, finals, strict=False))
+        for slot, template in self.templates.items():
+            value = transform(template, lambda x: results[x] if isinstance(x, _Carried) else x, paths.opens)
+            paths.assign(slot, value)
+            if not always_runs and slot.variable != paths.RESULT and self.before.before(slot) is ABSENT:
+                self._require_a_step(slot, value, steps)
+        for slot, reason in self.dropped.items():
+            paths.give_up_on(slot, reason)
+
+    def _start(self, carried: _Carried) -> Any:
+        if not isinstance(carried.type, Meta):
+            return carried.type() if carried.start is ABSENT else carried.start
+        if isinstance(carried.start, Tensor):
+            return self.recorder.adopt(carried.start)
+        return paths.as_tensor(0 if carried.start is ABSENT else carried.start, carried.type)
+
+    def _check_aliases(self, body: blocks.Block, scope: Scope) -> None:
+        """Each carried tensor enters a step with memory of its own. That must not hide a write to it."""
+        read = [item for item in self.carried if isinstance(item.entry, Input) and body.graph.uses(item.entry.value)]
+        changed = {entry.storage for entry in scope.inputs if entry.storage.writes}
+        outer_changed = {paths.source_of(entry.tensor, scope) for entry in scope.inputs if entry.storage.writes}
+        refusal = self.recorder.refusal(
+            "this loop writes in place to a tensor that one of its variables also names on some steps",
+            "Clone it, or write out of place: y = y + 1 for y += 1.",
+        )
+        for item in read:
+            exit, is_written = paths.storage_of(item.exit), item.entry.storage.writes
+            start = paths.storage_of(self.recorder.adopt(item.start)) if isinstance(item.start, Tensor) else None
+            shared = [other for other in read if other is not item and paths.storage_of(other.exit) is exit]
+            adopted = any(entry.storage is exit for entry in scope.adopted.values())
+            if start in outer_changed or (adopted and exit in changed) or (is_written and (shared or adopted)):
+                raise refusal
+            if is_written and start:
+                start.spoiled = refusal
+
+    def _sources(self, carried: _Carried, scope: Scope, always_runs: bool) -> list[Storage]:
+        exit = paths.source_of(carried.exit, scope)
+        passed_on = any(isinstance(item.entry, Input) and item.entry.storage is exit for item in self.carried)
+        others = self.carried if passed_on else [] if always_runs else [carried]
+        starts = [self.recorder.adopt(item.start) for item in others if isinstance(item.start, Tensor)]
+        return [exit, *map(paths.storage_of, starts)]
+
+    def _require_a_step(self, slot: Slot, value: Any, steps: Any) -> None:
+        """Eager fails to read a variable that only the body assigns, if no step ran."""
+
+        def require() -> None:
+            self.recorder.require(steps > 0, UnboundLocalError, f"{slot} has no value: the loop ran no step")
+
+        if isinstance(value, Tensor):
+            paths.storage_of(value).on_first_read = require
+
+
+def _type_of(item: Any) -> Any:
+    return Meta.of(item).dense() if isinstance(item, Tensor) else kind_of(item)

@@ -1,0 +1,158 @@
+"""Everything that capture takes from torch's private modules, so that a new torch release is met in one place."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._functorch.eager_transforms
+import torch._functorch.vmap
+import torch.utils._device
+from torch._C import _functorch
+from torch._C._dynamo.guards import TensorGuards
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms
+from torch._ops import OpOverload
+from torch._refs import tensor as tensor_of_traced_items
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    guard_or_false,
+    statically_known_true,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges
+
+__all__ = [
+    "ConstantSource",
+    "DataDependentOutputException",
+    "DimDynamic",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "GuardOnDataDependentSymNode",
+    "OpOverload",
+    "PythonPrinter",
+    "ShapeEnv",
+    "SymNode",
+    "TensorGuards",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+    "ValueRanges",
+    "enable_python_dispatcher",
+    "guard_or_false",
+    "statically_known_true",
+    "tensor_of_traced_items",
+    "without_transforms",
+]
+
+without_torch_function = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+any_autocast = torch._C._is_any_autocast_enabled
+deterministic = torch._C._get_deterministic_algorithms
+transforms_active = torch._C._are_functorch_transforms_active
+function_modes = torch._C._len_torch_function_stack
+running_backward_node = torch._C._current_autograd_node
+next_backward_node_number = torch.autograd._get_sequence_nr
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+replaying_views = torch.autograd._force_original_view_tracking
+bump_versions = torch._C._increment_version
+is_legacy_batched = _functorch.is_legacy_batchedtensor
+is_transformed = _functorch.is_functorch_wrapped_tensor
+
+# These take tensors without consulting a TorchFunctionMode. Each is an owner and an attribute name.
+UNANNOUNCED_ENTRIES: list[tuple[Any, str]] = [
+    (torch._functorch.vmap, "_add_batch_dim"),
+    (torch._functorch.eager_transforms, "_wrap_for_grad"),
+]
+FAKE_LOG = logging.getLogger(FakeTensor.__module__)
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+
+
+def layers(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensor, then what each `vmap` or `grad` wrapper around it holds."""
+    yield tensor
+    while is_transformed(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def physical(tensor: torch.Tensor) -> torch.Tensor:
+    while is_transformed(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_composite(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), "CompositeImplicitAutograd"
+    )
+
+
+def run_backward(
+    results: list[torch.Tensor], seeds: list[torch.Tensor], leaves: list[torch.Tensor], create_graph: bool
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad`, but a TorchFunctionMode stays on for the user's `backward` methods."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(results), tuple(seeds), True, create_graph, tuple(leaves), True, accumulate_grad=False
+    )
+
+
+def forward_ad_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """A caller's hooks, such as those of checkpointing, are for the real tensors and not for a trace's."""
+    autograd, hooks = torch._C._autograd, []
+    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Sets aside the caller's dispatch and function modes, but for the one that holds the default device."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(function_modes())][::-1]
+    kept = [mode for mode in stack if isinstance(mode, torch.utils._device.DeviceContext)]
+    try:
+        for mode in kept:
+            torch._C._push_on_torch_function_stack(mode)
+        with _disable_current_modes():
+            yield
+    finally:
+        for _ in kept:
+            torch._C._pop_torch_function_stack()
+        for mode in stack:
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Leaves every mode, so that torch computes as it does outside a trace."""
+    with _disable_current_modes(), without_torch_function():
+        yield

@@ -1,0 +1,142 @@
+"""One compilation of a function as one flat Python function: its guards, its program, and its results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kcompile.errors import CompileError, message
+from kcompile.frontend import private
+from kcompile.frontend.capture import Captured, capture
+from kcompile.frontend.devices import Target
+from kcompile.frontend.executables import Executable
+from kcompile.frontend.generated import tuple_of
+from kcompile.frontend.graph import leaves
+from kcompile.frontend.history import History
+from kcompile.frontend.intercept import LOCK
+from kcompile.frontend.overlap import overlapping, overlaps_itself
+from kcompile.frontend.recorder import current
+from kcompile.frontend.symbols import Printer
+from kcompile.options import Options
+from kcompile.specs import Spec
+
+__all__ = ["LOCK", "compile_variant", "executables_of", "is_being_traced"]
+
+Function = Callable[..., Any]
+
+
+def is_being_traced() -> bool:
+    return current() is not None
+
+
+def compile_variant(
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, options: Options
+) -> Function:
+    """A function of `(args, kwargs, MISS)`. It returns `MISS`, having done nothing, unless the guards hold."""
+    if private.forward_ad_level() >= 0:
+        raise CompileError(message("forward-mode differentiation cannot pass through a compiled function"))
+    captured = capture(function, args, kwargs, history, Target(options))
+    if any(item.real is None for item in captured.inputs.lifted):
+        raise CompileError(message("a spec has no data to run on", details=["Specs are for emit and explain."]))
+    return _build(captured)
+
+
+def executables_of(
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+) -> list[Executable]:
+    """The forward program of a call, and its backward program if it has one. Nothing is run."""
+    stands_in = all(
+        item.device is None if isinstance(item, Spec) else getattr(item, "is_cpu", True)
+        for item in leaves((args, kwargs))
+    )
+    stage = capture(function, args, kwargs, History(), Target(options, stands_in)).stage
+    if not stage.is_differentiable:
+        return [stage.forward]
+    return [stage.forward, stage.backward(stage.on_tape_mask, (False,) * sum(stage.on_tape_mask))[0]]
+
+
+def _autocast_state() -> list[Any]:
+    return [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+
+
+def _build(captured: Captured) -> Function:
+    inputs, source = captured.inputs, captured.inputs.watch.source
+    if not inputs.is_transformed:
+        _ = captured.stage.forward.run  # decompositions can add guards
+        captured.stage.assumed = inputs.recorder.symbols.conditions()
+    tensor_guards = list(inputs.guards())
+    guards = [*_state_guards(captured), *source.lines, *tensor_guards, *_later_guards(captured)]
+    # A lookup that fails, or arithmetic that is out of its domain, also means that this is not the call compiled.
+    checked = ["try:", *(f"    {line}" for line in guards), "except Exception:", "    return MISS"]
+    return source.function("args, kwargs, MISS", [*checked, *_run(captured), *captured.after])
+
+
+def _state_guards(captured: Captured) -> Iterator[str]:
+    constant = captured.inputs.watch.source.constant
+    flags = [torch.is_grad_enabled, torch.get_default_dtype, private.deterministic, private.transforms_active]
+    for read in flags:
+        yield f"if {constant(read)}() is not {constant(read())}: return MISS"
+    optional = ((private.any_autocast, _autocast_state), (private.function_modes, _default_device))
+    for is_on, read in optional:
+        check = f"{constant(read)}() != {constant(read())}" if is_on() else f"{constant(is_on)}()"
+        yield f"if {check}: return MISS"
+    yield f"if {constant(torch.autograd.forward_ad)}._current_level >= 0: return MISS"
+
+
+def _default_device() -> Any:
+    """Within a trace it is None, which no guard expects: a compiled function called there is traced with the rest."""
+    return None if current() else torch.get_default_device()
+
+
+def _later_guards(captured: Captured) -> Iterator[str]:
+    inputs, results = captured.inputs, captured.results
+    constant, symbols = inputs.watch.source.constant, inputs.recorder.symbols
+    for condition in captured.stage.assumed:
+        yield f"if not ({Printer(symbols).doprint(condition)}): return MISS"
+    for item in results.written:
+        if item.required_grad and item.real is not None:
+            yield f"if {item.place.expression}.is_leaf is not {item.real.is_leaf}: return MISS"
+        if item.entry.value.meta.memory_order() is None:
+            yield f"if {constant(overlaps_itself)}({item.place.expression}): return MISS"
+    if results.written and len(inputs.lifted) > 1:
+        written = frozenset(position for position, item in enumerate(inputs.lifted) if item in results.written)
+        tensors = tuple_of(item.place.expression for item in inputs.lifted)
+        yield f"if {constant(overlapping)}({tensors}, {constant(written)}): return MISS"
+
+
+def _run(captured: Captured) -> Iterator[str]:
+    inputs, results, stage = captured.inputs, captured.results, captured.stage
+    constant = inputs.watch.source.constant
+    arguments = []
+    for item in inputs.lifted:
+        if item.entry.leaf.requires_grad and not item.required_grad:
+            yield f"{item.place.expression}.requires_grad_()"
+        is_copied = item in results.copied  # backward may need what it held
+        arguments.append(f"{constant(_copy)}({item.place.expression})" if is_copied else item.place.expression)
+    contexts = [f"{constant(private.without_autocast)}()"] if private.any_autocast() else []
+    if inputs.is_transformed:
+        run = stage.under_transforms
+    elif stage.is_differentiable:
+        run = stage.on_tape
+        contexts += [] if torch.is_grad_enabled() else ["torch.enable_grad()"]
+    else:
+        run = stage.forward.run
+        if torch.is_grad_enabled() and any(item.entry.leaf.requires_grad for item in inputs.lifted):
+            contexts.append("torch.no_grad()")
+    call = f"{constant(run)}({', '.join([*arguments, *map(str, captured.symbols)])})"
+    outputs = [f"o{position}" for position in range(len(results.outputs))]
+    statement = f"{tuple_of(outputs)} = {call}"
+    yield f"with {', '.join(contexts)}: {statement}" if contexts else statement
+    if not stage.is_differentiable and not inputs.is_transformed:
+        # These have a history that ends at a leaf made inside the function.
+        needs_grad = [getattr(item, "requires_grad", False) for item in results.outputs]
+        yield from (f"{name}.requires_grad_()" for name, needs in zip(outputs, needs_grad, strict=True) if needs)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        if private.is_transformed(tensor):
+            return tensor.clone()
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

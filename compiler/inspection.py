@@ -1,0 +1,71 @@
+"""`emit` and `explain`: what a call would compile to, without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kcompile.api import unwrapped
+from kcompile.errors import message
+from kcompile.options import OptionError
+
+STAGES = ("tensor", "loops", "host", "llvm", "asm", "ptx")
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The kernels and library calls of a call, in order. Those of its backward pass, if any, follow."""
+
+    kernels: list[Any]
+    library_calls: list[Any]
+    temporary_bytes: int
+    _passes: Sequence[tuple[str, Any]]
+
+    def __str__(self) -> str:
+        return "\n".join(line for name, compilation in self._passes for line in _describe(name, compilation))
+
+    __repr__ = __str__
+
+
+def _describe(name: str, compilation: Any) -> Iterator[str]:
+    def count(items: Sequence[Any], noun: str) -> str:
+        return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
+
+    kernels, calls = compilation.kernels, compilation.library_calls
+    temporaries = f"{compilation.temporary_bytes:,} bytes of temporaries"
+    yield f"{name}: {count(kernels, 'kernel')}, {count(calls, 'library call')}, {temporaries}"
+    for noun, items in (("kernel", kernels), ("library call", calls)):
+        for item in items:
+            yield f"  {noun} {item.name}"
+            yield from (f"    {line.quoted()}" for line in item.lines)
+
+
+def _passes(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None = None
+) -> list[tuple[str, Any]]:
+    from kcompile.frontend.variants import executables_of
+
+    compiled, bound = unwrapped(function)
+    options = replace(compiled.options, target=compiled.options.target or target)
+    executables = executables_of(compiled.__wrapped__, (*bound, *args), kwargs, options)
+    return [(executable.name, executable.compiled(executable.imported())) for executable in executables]
+
+
+def emit(function: Any, stage: str, /, *args: Any, **kwargs: Any) -> str:
+    """The text of a stage of compilation, for these arguments or specs."""
+    if stage not in STAGES:
+        raise OptionError(message(f"the stage must be one of {', '.join(STAGES)}, not {stage!r}"))
+    passes = _passes(function, args, kwargs, "cuda" if stage == "ptx" else None)
+    return "\n".join(compilation.text(stage) for _, compilation in passes)
+
+
+def explain(function: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which kernels and library calls a call with these arguments or specs makes."""
+    passes = _passes(function, args, kwargs)
+    return Explanation(
+        [kernel for _, compilation in passes for kernel in compilation.kernels],
+        [call for _, compilation in passes for call in compilation.library_calls],
+        max(compilation.temporary_bytes for _, compilation in passes),
+        passes,
+    )
