@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kcompile import limits
+from kcompile import backend, limits
 from kcompile.errors import CompileError, message
 from kcompile.options import Options
 
@@ -127,8 +127,6 @@ def compile(
     """
     options = Options(target, arch, bool(strict), checks)
     if target is not None:
-        from kcompile import backend
-
         backend.find(target, arch=arch, checks=checks)
     if function is None:
         return functools.partial(compile, target=target, arch=arch, strict=strict, checks=checks)
@@ -161,6 +159,4 @@ def compilations(function: Any) -> int:
 
 def check() -> None:
     """Waits for the GPU, and raises any error that `checks="deferred"` has put off."""
-    from kcompile import backend
-
     backend.check_pending()

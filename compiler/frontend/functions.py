@@ -146,6 +146,10 @@ def _without_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any)
     return function(*args, **{key: value for key, value in kwargs.items() if key not in options})
 
 
+def _cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Any = ()) -> Any:
+    return branches.branch(truth(test), lambda: then(*operands), lambda: otherwise(*operands))
+
+
 def _print(*args: Any, **kwargs: Any) -> None:
     session().defer(print, args, kwargs)
 
@@ -176,6 +180,9 @@ _REPLACEMENTS: dict[int, Any] = {
         builtins.pow: _power,
         builtins.print: _print,
         checkpoint: _without_checkpoint,
+        torch.ops.higher_order.tag_activation_checkpoint: _without_checkpoint,
+        torch.cond: _cond,
+        torch.ops.higher_order.cond: _cond,
         **{function: _volatile(function) for function in _VOLATILE},
         math.floor: lambda value: math.floor(_number(value)),
         math.ceil: lambda value: math.ceil(_number(value)),

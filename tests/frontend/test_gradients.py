@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import train_graph_network
 from differential import assert_same, check
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
@@ -220,3 +221,9 @@ def test_an_error_in_backward_points_at_the_forward_line():
 def test_forward_mode_is_refused():
     with torch.autograd.forward_ad.dual_level(), pytest.raises(kcompile.CompileError, match="forward-mode"):
         kcompile.compile(torch.sin)(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+
+
+def test_the_training_example_follows_eager(capsys):
+    train_graph_network.main(nodes=200, steps=20)
+    losses = [float(line.split()[2]) for line in capsys.readouterr().out.splitlines()[1:]]
+    assert losses[-1] < losses[0] / 2
