@@ -31,3 +31,11 @@ lit: $(READY)
 
 pytest: $(READY)
 	$(BIN)/pytest --quiet --numprocesses=2
+
+.venv/.bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@
+
+# For example: make bench ARGS="irregular --peers eager --no-backward"
+bench: .venv/.bench
+	PYTHONPATH=examples $(BIN)/python -m benchmark $(ARGS)
