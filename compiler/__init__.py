@@ -1,10 +1,27 @@
 """A compiler for Python functions over torch tensors."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from kcompile.api import check, compilations, compile
 from kcompile.backend import register_backend
 from kcompile.errors import BackendUnavailable, BoundsError, CompileError, DeviceError, Error, LaunchError
 from kcompile.inspection import emit, explain
 from kcompile.specs import spec
+
+if TYPE_CHECKING:
+    from kcompile.scalar.elementwise import elementwise
+    from kcompile.scalar.expressions import prange
+    from kcompile.scalar.indexed import indexed
+    from kcompile.scalar.kernel import kernel
+
+# These need the whole compiler, so they are imported when they are first used.
+_MODULE_OF = {
+    "elementwise": "kcompile.scalar.elementwise",
+    "indexed": "kcompile.scalar.indexed",
+    "kernel": "kcompile.scalar.kernel",
+    "prange": "kcompile.scalar.expressions",
+}
 
 __all__ = [
     "BackendUnavailable",
@@ -16,8 +33,18 @@ __all__ = [
     "check",
     "compilations",
     "compile",
+    "elementwise",
     "emit",
     "explain",
+    "indexed",
+    "kernel",
+    "prange",
     "register_backend",
     "spec",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'kcompile' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -7,7 +7,6 @@ compute: `no_grad`, custom Functions and torch's formulas all hold. The derivati
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from kcompile.frontend import private
 from kcompile.frontend.graph import Bind, Control, Generated, Graph, Meta, Node, Output, Require, Value, leaves, mapped
 from kcompile.frontend.recorder import active
 from kcompile.frontend.storages import Scope
-from kcompile.frontend.symbols import SYMBOLIC, kind_of, symbols_in
+from kcompile.frontend.symbols import kind_of, symbols_in
 
 aten = torch.ops.aten
 
@@ -197,8 +196,10 @@ def _replay_batched(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if isinstance(target, Control):
         results = target.origin.again(args)
         for old, new in zip(node.results, results, strict=True):
-            if isinstance(old, SYMBOLIC) and symbols_in([new]) <= recorder.scope.definitions.keys():
-                recorder.emit(Bind(), (new,), {}, [old], symbols_in([old]))
+            pairs = zip(old.meta.shape, new.shape, strict=True) if isinstance(old, Value) else [(old, new)]
+            for before, now in pairs:
+                if symbols_in([before]) & node.binds and symbols_in([now]) <= recorder.scope.definitions.keys():
+                    recorder.emit(Bind(), (now,), {}, [before], symbols_in([before]))
         return results
     if isinstance(target, Generated) and target.again:
         return list(target.again(*args))
@@ -265,6 +266,9 @@ def result_like(*items: Any) -> Any:
     if not isinstance(items[0], Tensor):
         kinds = {kind_of(item) for item in items}
         return active().symbols.unbacked(next(kind for kind in (float, int, bool) if kind in kinds))
-    first, *others = (Meta.of(item).dense() for item in items)
-    agree = all(first.memory_order() == other.memory_order() for other in others)
-    return first if agree else replace(first, strides=first.reshaped(first.shape).strides)
+    first, last = Meta.of(items[0]).dense(), Meta.of(items[-1]).dense()
+    agree = [private.guard_or_false(a == b) for a, b in zip(first.shape, last.shape, strict=True)]
+    if all(agree) and first.memory_order() == last.memory_order():
+        return first
+    sizes = zip(first.shape, agree, strict=True)
+    return first.reshaped([size if same else active().symbols.unbacked(int, least=0) for size, same in sizes])

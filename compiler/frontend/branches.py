@@ -117,17 +117,15 @@ class _Join:
         scope = self.arms[1 - missing].scope
         if not (self.recorder.belongs_to(leaf, scope) if isinstance(leaf, Tensor) else is_unbacked(leaf)):
             return leaf
-        if isinstance(leaf, Tensor):
-            paths.check_escapes(Meta.of(leaf), scope)
         with self.recorder.inside(self.arms[missing].scope):
-            filler = regions.placeholder(leaf)
+            filler = regions.placeholder(leaf, scope.definitions.keys())
         return self._result(*((filler, leaf) if missing == 0 else (leaf, filler)))
 
     def _both_sided(self, *pair: Any) -> _Result:
         tensors = [Meta.of(item) for item in pair if isinstance(item, Tensor)]
         numbers = [item for item in pair if isinstance(item, NUMBERS)]
         if len(tensors) == 2:
-            paths.check_alike(*tensors)
+            paths.check_alike(tensors[0], tensors[1], sizes_may_differ=True)
         elif len(numbers) == 2:
             if not (isinstance(self.condition, Tensor) and session().is_testing and kind_of(numbers[0]) is bool):
                 return self._result(*pair)
@@ -136,7 +134,6 @@ class _Join:
             raise Unmergeable(f"{paths.describe(pair[0])} on one path and {paths.describe(pair[1])} on another")
         converted = []
         for arm, item in zip(self.arms, pair, strict=True):
-            paths.check_escapes(tensors[0], arm.scope)
             with self.recorder.inside(arm.scope):
                 converted.append(item if isinstance(item, Tensor) else paths.as_tensor(item, tensors[0]))
         return self._result(*converted)

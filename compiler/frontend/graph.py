@@ -183,12 +183,17 @@ class Graph:
         while self._pending:
             _, node = heapq.heappop(self._pending)
             if isinstance(node.target, Control):
-                node = node.target.narrowed(node, [self.uses(result) for result in node.results])
+                node = node.target.narrowed(node, [self._needs(result, node) for result in node.results])
             self.nodes.append(node)
             for operand in node.operands:
                 self._want(operand, operand.node)
             self._want_symbols(node.needs)
         self.nodes.reverse()
+
+    def _needs(self, result: Any, node: Node) -> bool:
+        """A result is also needed for a size that only it tells."""
+        sizes = result.meta.shape if isinstance(result, Value) else ()
+        return self.uses(result) or bool(symbols_in(sizes) & node.binds & self.live - self._given)
 
     def _want_symbols(self, needs: dict[sympy.Symbol, Node | None]) -> None:
         for symbol, node in needs.items():

@@ -7,7 +7,7 @@ imported; or else it is a library call.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +41,7 @@ from kcompile.frontend.graph import (
 from kcompile.frontend.intercept import tracing
 from kcompile.frontend.recorder import Recorder
 from kcompile.frontend.scalars import NUMBER_TYPES, Scalars, Undefined
-from kcompile.frontend.symbols import SYMBOLIC, kind_of, settled
+from kcompile.frontend.symbols import SYMBOLIC, kind_of, settled, symbols_in
 
 aten = torch.ops.aten
 
@@ -237,10 +237,21 @@ class _Importer:
         is_uniform = len({type.device for type in types if type} | _devices((args, kwargs))) <= 1
         if results is None and node and is_uniform and not binds:
             results = self._decomposed(node, args, kwargs)
+        if results is None and node:
+            # Some library ops insist on the layout that eager would have given them.
+            metas_in = iter(value.meta for value in node.operands)
+            args, kwargs = mapped(lambda item: self._as_in_eager(item, metas_in), (args, kwargs))
         is_effect = (
             node is not None and schemas.has_effect(node) and (node.is_random or not is_uniform or _may_raise(op))
         )
         return self._call(op, args, kwargs, types, is_effect) if results is None else results
+
+    def _as_in_eager(self, item: Any, metas: Iterator[Meta]) -> Any:
+        if not isinstance(getattr(item, "type", None), TensorType):
+            return item
+        meta = next(metas)
+        is_moved = item.type.device != self.placement.name(meta.device)
+        return item if is_moved or meta.memory_order() is None else self.laid_out(item, meta)
 
     def _on_one_device(self, op: Any, named: dict[str, Any], node: Node) -> dict[str, Any]:
         """Moves the CPU operands that eager lets into an op on another device. The verifier refuses any others."""
@@ -349,6 +360,10 @@ class _Importer:
     def branch(self, node: Node) -> Sequence[Any]:
         live = [result is not None for result in node.results]
         results = blocks.selected(node.results, live)
+        for size in leaves([result.meta.shape for result in results if isinstance(result, Value)]):
+            for symbol in symbols_in([size]) & node.binds:
+                if not self.scalars.is_defined(symbol):
+                    self.scalars.declare(symbol)
         types, condition = [self._result_type(result) for result in results], self.condition(node.args[0])
         operands, arms = [self.operand(item) for item in node.args[1:]], []
         for graph in node.target.graphs:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -168,6 +169,31 @@ def _backward(function: Any, *args: Any, **kwargs: Any) -> None:
     function(*args, **kwargs)
 
 
+def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """A 0-dim integer tensor selects, as a number does. torch would force it to a constant."""
+
+    def number(item: Any) -> Any:
+        is_scalar = isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int64, torch.int32)
+        return item.item() if is_scalar and not private.is_transformed(item) else item
+
+    return function(tensor, tuple(map(number, index)) if type(index) is tuple else number(index), *value)
+
+
+def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """On fake tensors torch leaves out the range check. A lookup brings it back, and fuses."""
+    if tensor.dtype != torch.int64 or tensor.numel() == 0:
+        return function(tensor, num_classes)
+    count = tensor.max().item() + 1 if private.guard_or_false(num_classes == -1) else num_classes
+    classes = torch.arange(count, device=tensor.device)
+    return (classes.index_select(0, tensor.reshape(-1)).reshape(*tensor.shape, 1) == classes).long()
+
+
+def _without_vendor_kernels(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Those of cuDNN and oneDNN hide state in workspaces, and write to arguments without saying so."""
+    with private.without_vendor_libraries():
+        return function(*args, **kwargs)
+
+
 def _device_type(name: str) -> Callable[..., bool]:
     return lambda function, tensor: devices.shown(tensor.device).type == name
 
@@ -176,6 +202,10 @@ _MEMORY = ("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dl
 _Tensor: Any = Tensor
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **derivatives.RULES,
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.ctc_loss], _without_vendor_kernels),
+    **dict.fromkeys([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm], _without_vendor_kernels),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexing),
+    F.one_hot: _one_hot,
     Tensor.to: _to,
     Tensor.cuda: _cuda,
     _Tensor.device.__get__: lambda function, tensor: devices.shown(function(tensor)),

@@ -162,12 +162,14 @@ class Roll:
         invariant = [entry for entry in scope.adopted.values() if entry not in entries]
         parameters = [index, *(item.entry for item in self.carried), *entries, *invariant]
         body = blocks.Block.close(scope, parameters, [again, *(item.exit for item in self.carried), *written])
-        self._check_aliases(body, scope)
+        spoiled = self._check_aliases(body, scope)
         starts = [self._start(item) for item in self.carried]
         operands = [*starts, *written, *(entry.outer for entry in invariant)]
         steps, *finals = regions.Repeat(body, len(starts) + len(written))(limit, condition, operands)
         for outer, final in zip(written, finals[len(starts) :], strict=True):
             paths.write_back(outer, final, [scope])
+        for storage, refusal in spoiled.items():
+            storage.spoiled = refusal
         always_runs = condition is True and not is_unbacked(limit)
         paths.link_aliases(finals[: len(starts)], lambda at: self._sources(self.carried[at], scope, always_runs))
         for item, start, final in zip(self.carried, starts, finals, strict=False):
@@ -189,8 +191,11 @@ class Roll:
             return self.recorder.adopt(carried.start)
         return paths.as_tensor(0 if carried.start is ABSENT else carried.start, carried.type)
 
-    def _check_aliases(self, body: blocks.Block, scope: Scope) -> None:
-        """Each carried tensor enters a step with memory of its own. That must not hide a write to it."""
+    def _check_aliases(self, body: blocks.Block, scope: Scope) -> dict[Storage, Exception]:
+        """Each carried tensor enters a step with memory of its own, which must not hide a write to it.
+
+        Gives the starts that eager would have overwritten, each with the error for reading it later.
+        """
         read = [item for item in self.carried if isinstance(item.entry, Input) and body.graph.uses(item.entry.value)]
         changed = {entry.storage for entry in scope.inputs if entry.storage.writes}
         outer_changed = {paths.source_of(entry.tensor, scope) for entry in scope.inputs if entry.storage.writes}
@@ -198,15 +203,24 @@ class Roll:
             "this loop writes in place to a tensor that one of its variables also names on some steps",
             "Clone it, or write out of place: y = y + 1 for y += 1.",
         )
-        for item in read:
+        starts = [paths.storage_of(self.recorder.adopt(i.start)) if isinstance(i.start, Tensor) else None for i in read]
+        for item, start in zip(read, starts, strict=True):
             exit, is_written = paths.storage_of(item.exit), item.entry.storage.writes
-            start = paths.storage_of(self.recorder.adopt(item.start)) if isinstance(item.start, Tensor) else None
             shared = [other for other in read if other is not item and paths.storage_of(other.exit) is exit]
             adopted = any(entry.storage is exit for entry in scope.adopted.values())
-            if start in outer_changed or (adopted and exit in changed) or (is_written and (shared or adopted)):
+            shares_start = start is not None and starts.count(start) > 1 and is_written
+            if (
+                shares_start
+                or start in outer_changed
+                or (adopted and exit in changed)
+                or (is_written and (shared or adopted))
+            ):
                 raise refusal
-            if is_written and start:
-                start.spoiled = refusal
+        # A write reaches a start that is handed on to another variable too, as when two buffers swap.
+        entries = {item.entry.storage for item in read}
+        hands_on = any(paths.storage_of(item.exit) in entries - {item.entry.storage} for item in read)
+        overwritten = [bool(item.entry.storage.writes or (hands_on and entries & changed)) for item in read]
+        return {start: refusal for start in blocks.selected(starts, overwritten) if start is not None}
 
     def _sources(self, carried: _Carried, scope: Scope, always_runs: bool) -> list[Storage]:
         exit = paths.source_of(carried.exit, scope)

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import dis
 import itertools
-import math
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
-_BRANCHES = {code for name, code in dis.opmap.items() if "JUMP" in name or name in ("FOR_ITER", "UNARY_NOT")}
-_HOOKED = {"int", "float", "bool", "len", "isinstance", "type", "min", "max", "any", "all", "pow", "print", "open"}
-_HOOKED |= {"input", "time", "os", "uuid", "random", "checkpoint", "manual_seed", "seed", "math", "perf_counter"}
 
 
 class Names(NamedTuple):
@@ -43,12 +39,3 @@ def names(code: CodeType) -> Names:
         tuple(item.argval for item in instructions if item.opname == "IMPORT_NAME"),
         frozenset(inspected),
     )
-
-
-def may_need_hooks(code: CodeType, namespace: dict[str, object]) -> bool:
-    """False for straight-line code that calls nothing which `hooks.callee` replaces. Most kernels are."""
-    if _BRANCHES & set(code.co_code[::2]) or _HOOKED & set(code.co_names) or code.co_freevars:
-        return True
-    if any(callable(namespace.get(name)) or namespace.get(name) is math for name in code.co_names):
-        return True
-    return any(isinstance(item, CodeType) and may_need_hooks(item, namespace) for item in code.co_consts)

@@ -81,14 +81,15 @@ def describe(value: Any) -> str:
     return "unassigned" if value is ABSENT else "None" if value is None else f"a {type(value).__name__}"
 
 
-def check_alike(first: Meta, second: Meta) -> None:
-    if (first.dtype, first.device) != (second.dtype, second.device) or not same_extents(first.shape, second.shape):
+def check_alike(first: Meta, second: Meta, sizes_may_differ: bool = False) -> None:
+    is_same_kind = (first.dtype, first.device, len(first.shape)) == (second.dtype, second.device, len(second.shape))
+    if not (is_same_kind and (sizes_may_differ or same_extents(first.shape, second.shape))):
         raise Unmergeable(f"{describe(first)} on one path and {describe(second)} on another")
 
 
 def check_escapes(meta: Meta, scope: Scope, own: Iterable[Any] = ()) -> None:
     if symbols_in(meta.shape) & (scope.definitions.keys() | symbols_in(own)):
-        raise Unmergeable("a tensor whose size is found inside the branch or loop")
+        raise Unmergeable("a tensor whose size is found inside the loop")
 
 
 def storage_of(tensor: Tensor) -> Storage:
@@ -154,7 +155,7 @@ def give_up_on(slot: Slot, reason: Unmergeable) -> None:
     subject = "the result" if slot.variable == RESULT else str(slot)
     refusal = active().refusal(
         f"{subject} is {reason}",
-        "Which path runs depends on tensor values, so all paths must give it one type, dtype and shape.",
+        "Which path runs depends on tensor values, so all paths must give it one type, dtype and number of dimensions.",
     )
     if slot.variable in (None, RESULT):
         raise refusal

@@ -152,6 +152,18 @@ def without_modes() -> Iterator[None]:
 
 
 @contextmanager
+def without_vendor_libraries() -> Iterator[None]:
+    cudnn, mkldnn = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(mkldnn)
+
+
+@contextmanager
 def on_real_tensors() -> Iterator[None]:
     """Leaves every mode, so that torch computes as it does outside a trace."""
     with _disable_current_modes(), without_torch_function():

@@ -439,7 +439,7 @@ class Recorder(private.TorchDispatchMode):
         source, result = args[1] if op is aten.copy.default else args[0], results[0]
         if not isinstance(source, Tensor) or (source.dtype, source.device) != (result.dtype, result.device):
             return False
-        return same_extents(source.shape, result.shape)
+        return same_extents(source.shape, result.shape) and Meta.of(source).memory_order() == result.memory_order()
 
     def _constant(self, real: Tensor) -> Tensor:
         with private.on_real_tensors():

@@ -5,7 +5,7 @@ A condition is a bool, a symbolic bool, or a 0-dim bool tensor. Only the tensor 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kcompile.frontend import blocks
 from kcompile.frontend.blocks import BatchedBlock, Block, Mask, Operands, call, selected, spread
-from kcompile.frontend.graph import Control, If, Loop, Meta, Value
+from kcompile.frontend.graph import Control, If, Loop, Meta, Value, leaves, same_extents
 from kcompile.frontend.recorder import active
 from kcompile.frontend.symbols import kind_of, symbols_in
 
@@ -23,7 +23,11 @@ NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 def _emit(target: Control, args: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
     recorder = active()
-    node, traced = recorder.emit_traced(target, tuple(args), {}, results, symbols_in(results))
+    shapes = [item.shape if isinstance(item, Meta) else item for item in results]
+    known = [output.meta.shape for graph in target.graphs for output in graph.outputs if isinstance(output, Value)]
+    node, traced = recorder.emit_traced(
+        target, tuple(args), {}, results, symbols_in(leaves(shapes)) - symbols_in(leaves(known))
+    )
     if any(graph.effects for graph in target.graphs):
         recorder.scope.effects.append(node)
     return tuple(traced)
@@ -60,6 +64,8 @@ def _gated(
 def _blend(mask: Tensor, chosen: Any, other: Any) -> Any:
     """A number cannot differ across a batch. It becomes a symbol that nothing defines, which it is an error to use."""
     if isinstance(chosen, Tensor):
+        if not same_extents(chosen.shape, other.shape):
+            raise active().refusal("under vmap, both arms of a branch must give tensors of one shape")
         return torch.where(_rows(mask, chosen), chosen, other)
     return blocks.result_like(chosen, other)
 
@@ -261,6 +267,9 @@ class _ReverseSweep:
         return [True, *news]
 
 
-def placeholder(item: Any) -> Any:
-    """A tensor or number of this type, for a path on which nothing reads it."""
-    return zeros(Meta.of(item)) if isinstance(item, Tensor) else kind_of(item)()
+def placeholder(item: Any, unknown: Set[Any]) -> Any:
+    """A tensor or number of this type, for a path on which nothing reads it, and some symbols are `unknown`."""
+    if not isinstance(item, Tensor):
+        return kind_of(item)()
+    meta = Meta.of(item)
+    return zeros(meta.reshaped([0 if symbols_in([size]) & unknown else size for size in meta.shape]))

@@ -63,6 +63,12 @@ _RANDOM_STATES: dict[type, Callable[[Any], Any]] = {
 _CALLED_IMPLICITLY = ("forward", "backward", "setup_context", "vmap")
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+# Library code that branches on tensor values, and so is rewritten like the user's.
+_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
+_VALIDATORS: tuple[Any, ...] = (
+    torch.distributions.Distribution.__init__,
+    torch.distributions.Distribution._validate_sample,
+)
 _MANY = 64  # a container with more plain items than this is compared whole, by C
 
 
@@ -132,6 +138,9 @@ class Watch:
         self._use_attributes(names.attributes(code))
         if namespace is None:
             self._inspect(code.co_names)
+            if code.co_filename.startswith(_DISTRIBUTIONS):
+                for function in _VALIDATORS:
+                    self._rewrite(function)
             return
         found = names.names(code)
         self._inspect(found.inspected)
@@ -313,16 +322,21 @@ class Watch:
             return
         if variable not in self.source.namespace:
             self.expect(f"{variable}.__globals__ is {self.source.constant(function.__globals__)}")
-        if names.may_need_hooks(code, function.__globals__):
-            if (new := rewritten(function)) is None:
-                self.sourceless.add(code)
-            else:
-                function.__code__, self._original_code[function] = new, code
-                self._undo.append(lambda: setattr(function, "__code__", code))
+        self._rewrite(function)
         if function.__code__ in self._entered:
             self._closure(function, place)
         else:
             self._waiting[function.__code__].append(lambda: self._closure(function, place))
+
+    def _rewrite(self, function: FunctionType) -> None:
+        code = function.__code__
+        if function in self._original_code:
+            return
+        if (new := rewritten(function)) is None:
+            self.sourceless.add(code)
+        else:
+            function.__code__, self._original_code[function] = new, code
+            self._undo.append(lambda: setattr(function, "__code__", code))
 
     def _closure(self, function: FunctionType, place: Place) -> None:
         variable = place.expression

@@ -124,10 +124,24 @@ def writes_rows(x):
     return rows
 
 
+def sizes_differ(x):
+    if x.sum() < 0:
+        return x[x < 0].exp()
+    return x[:3] * 2
+
+
+def swaps_buffers(x):
+    old, new = x.clone(), x.clone()
+    for _ in range(21):
+        new[1:-1] = 0.5 * (old[:-2] + old[2:])
+        old, new = new, old
+    return old
+
+
 PROGRAMS = [
     *(sqrl, ladder, nested_exit, connectives, updates_containers, builtins_on_tensors),
     *(halve_until_small, newton, until_break, long_loop, break_and_continue, short_loop_with_exit),
-    *(branch_inside_loop, writes_rows),
+    *(branch_inside_loop, writes_rows, sizes_differ, swaps_buffers),
 ]
 
 
@@ -241,8 +255,7 @@ def test_assert_and_raise_keep_their_types(target):
 
 
 def shapes_differ(x):
-    y = x[:2] if x.sum() > 0 else x
-    return y
+    return x[0] if x.sum() > 0 else x
 
 
 def variable_differs(x):
@@ -288,7 +301,7 @@ def catches_its_own_error(x):
 @pytest.mark.parametrize(
     "program, reason",
     [
-        (shapes_differ, r"shape \[2\] on one path"),
+        (shapes_differ, r"shape \[\] on one path"),
         (variable_differs, "`y` is a int64 tensor"),
         (list_grows, "length of a list"),
         (tensor_grows, r"`x` is .* shape \[8\]"),
