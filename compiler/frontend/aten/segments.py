@@ -1,0 +1,245 @@
+"""Reductions over runs of rows: embedding bags and `segment_reduce`. Each run is a fold whose limits are loaded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType
+from kcompile.frontend.aten.builder import At, Domain, Scalar, Tensor, replaced, scalar, widened
+from kcompile.frontend.aten.formulas import equal, maximum, unequal
+from kcompile.frontend.aten.indexing import embedding_backward, index_select
+from kcompile.frontend.aten.reductions import is_chosen
+from kcompile.frontend.aten.selection import owners
+from kcompile.frontend.aten.table import Call, axis, decline_unless, lowers
+from kcompile.nests import build
+from kcompile.nests.build import cast, select
+from kcompile.nests.scalars import TRUE, Node, Var
+
+_SUM, _MEAN, _MAX = range(3)
+_INDICES = (DType.I32, DType.I64)
+_COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+class Run(NamedTuple):
+    """The positions from `start` up to `stop`, among `count` in all."""
+
+    start: Size
+    stop: Size
+    count: Size
+
+    @staticmethod
+    def between(start: Node, stop: Node, count: Size) -> Run:
+        """Checks that two offsets are in order and in range."""
+        start, stop = cast(start, DType.I64), cast(stop, DType.I64)
+        stop = build.check(stop, start <= stop, "bounds", "offsets must not decrease, but {1} follows {0}", start, stop)
+        return Run(build.bound(start, count + 1), build.bound(stop, count + 1), count)
+
+    @property
+    def length(self) -> Node:
+        return build.index(self.stop - self.start)
+
+    def fold(self, combiner: str, value: Callable[[Size], Node]) -> Node:
+        position = Var(self.count)
+        if self.count == 0:
+            return build.fold(combiner, position, value(position))
+        return build.fold(combiner, position, value(position), self.start, self.stop)
+
+
+class _Bags(NamedTuple):
+    ids: Tensor
+    offsets: Tensor
+    rows: Size
+    padding: Size
+
+    def run(self, bag: Size) -> Run:
+        """The last bag ends with the ids, unless there is an offset for its end."""
+        count, start = self.ids.shape[0], cast(self.offsets.read([bag]), DType.I64)
+        is_first = build.non_negative(-bag)
+        start = build.check(start, ~is_first | equal(start, 0), "value", "the first offset must be 0, not {0}", start)
+        has_end = build.non_negative(self.offsets.shape[0] - 2 - bag)
+        stop = select(has_end, cast(self.offsets.read([bag + 1], has_end), DType.I64), build.index(count))
+        return Run.between(start, stop, count)
+
+    def counts(self, position: Size) -> Node:
+        if self.padding == -1:
+            return TRUE
+        return unequal(cast(self.ids.read([position]), DType.I64), build.index(self.padding))
+
+    def row(self, position: Size) -> Size:
+        return build.bound(self.ids.read([position]), self.rows)
+
+    def size(self, bag: Size) -> Node:
+        run = self.run(bag)
+        return run.length if self.padding == -1 else run.fold("add", lambda at: cast(self.counts(at), DType.I64))
+
+
+@lowers("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    b: Call,
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    has_last_offset: bool,
+    padding: Size,
+) -> list[Tensor]:
+    decline_unless(table.dtype.is_float and ids.dtype in _INDICES and offsets.dtype in _INDICES)
+    decline_unless(table.rank == 2 and ids.rank == offsets.rank == 1 and (not weights or weights.dtype is table.dtype))
+    bags, wide = _Bags(ids, offsets, table.shape[0], padding), widened(table.dtype)
+
+    def entry(position: Size, column: Size) -> Node:
+        value = cast(table.read([bags.row(position), column]), wide)
+        value = value * cast(weights.read([position]), wide) if weights else value
+        return select(bags.counts(position), value, -math.inf if mode == _MAX else 0)
+
+    def pooled(at: At) -> Node:
+        bag, column = at
+        total = bags.run(bag).fold("max" if mode == _MAX else "add", lambda position: entry(position, column))
+        if mode == _MAX:
+            return select(bags.size(bag) > 0, total, 0)
+        return total / cast(maximum(bags.size(bag), 1), wide) if mode == _MEAN else total
+
+    def winner(at: At) -> Node:
+        bag, column = at
+
+        def candidate(position: Size) -> Node:
+            wins = bags.counts(position) & is_chosen(entry(position, column), output.read(at))
+            return select(wins, build.index(position), build.index(ids.shape[0]))
+
+        exists = bags.size(bag) > 0
+        position = build.bound(bags.run(bag).fold("min", candidate), ids.shape[0], "clamp", exists)
+        return select(exists, ids.read([position], exists), 0)
+
+    output = b.tabulate(table.dtype, b.shape, pooled)
+    # Only gradients use the other results. Ours take the bag of each id from the offsets, and `winner` for a maximum.
+    unused = [b.full(b.shape_of(result), 0, DType.I64) for result in (1, 2, 3)]
+    if b.shape_of(1) == ids.shape:
+        unused[0] = owners(b, b.narrow(offsets, 0, 0, b.shape[0]), ids.shape[0])
+    if b.name == "_embedding_bag" and mode != _SUM and b.shape_of(2) == b.shape[:1]:
+        unused[1] = b.tabulate(DType.I64, b.shape[:1], lambda at: bags.size(at[0]))
+    if b.name == "_embedding_bag" and mode == _MAX:
+        unused[2] = b.tabulate(DType.I64, b.shape, winner)
+    return [output, *unused]
+
+
+def _spread(b: Call, grad: Tensor, dim: int, offsets: Tensor, count: Size) -> Tensor:
+    """For each of `count` positions along `dim`, the row of `grad` for its run, or zero if it lies in none."""
+    owner, runs = owners(b, offsets, count), grad.shape[dim]
+    domain = Domain(replaced(grad.shape, dim, count))
+    domain.restrict(b.map(lambda run: (run >= 0) & (run < scalar(runs, DType.I64)), owner), [domain.at[dim]])
+    return b.gather(domain, grad, replaced(domain.at, dim, domain.look(owner, [domain.at[dim]], runs, "given")))
+
+
+@lowers("_embedding_bag_backward")
+def _embedding_bag_backward(
+    b: Call,
+    grad: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    owner: Tensor,
+    lengths: Tensor,
+    winners: Tensor,
+    rows: Size,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    padding: Size,
+) -> Tensor:
+    bags, wide = _Bags(ids, offsets, rows, padding), widened(grad.dtype)
+    if mode != _SUM:
+        lengths = b.tabulate(DType.I64, [grad.shape[0], 1], lambda at: bags.size(at[0]))
+    if mode == _MAX:
+        domain = Domain(grad.shape)
+        domain.restrict(b.map(lambda length: length > 0, lengths), (domain.at[0], 0))
+        at = (domain.look(winners, domain.at, rows), domain.at[1])
+        return b.update("add", domain, b.full(b.shape, 0, b.dtype), at, grad, domain.at)
+    if mode == _MEAN:
+        grad = b.compute(wide, lambda grad, length: grad / maximum(length, 1), grad, lengths)
+    shares = _spread(b, grad, 0, offsets, ids.shape[0])
+    if weights:
+        shares = b.compute(wide, lambda share, weight: share * weight, shares, b.along(weights, 0, 2))
+    return embedding_backward(b, shares, ids, rows, padding, by_frequency)
+
+
+@lowers("_embedding_bag_per_sample_weights_backward")
+def _sample_weights_backward(
+    b: Call, grad: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, owner: Tensor, mode: int, padding: Size
+) -> Tensor:
+    shares, rows = _spread(b, grad, 0, offsets, ids.shape[0]), index_select(b, table, 0, ids)
+    dots = b.sum(b.compute(widened(b.dtype), lambda share, row: share * row, shares, rows), [1])
+    return b.map(lambda dot, id: select(unequal(id, scalar(padding, id.dtype)), dot, 0), dots, ids)
+
+
+def _offsets(b: Call, lengths: Tensor) -> Tensor:
+    last = lengths.rank - 1
+    shape = replaced(lengths.shape, last, lengths.shape[last] + 1)
+    return b.view(b.scan("add", lengths, last, DType.I64), shape, lambda at: replaced(at, last, at[last] - 1), fill=0)
+
+
+def _segment(offsets: Tensor, at: At, count: Size) -> Run:
+    """The dimensions before the reduced one have offsets of their own."""
+    dim = offsets.rank - 1
+    return Run.between(offsets.read(at[: dim + 1]), offsets.read((*at[:dim], at[dim] + 1)), count)
+
+
+@lowers("segment_reduce")
+def _segment_reduce(
+    b: Call,
+    x: Tensor,
+    reduction: str,
+    lengths: Tensor | None,
+    indices: Any,
+    offsets: Tensor | None,
+    dim: int,
+    unsafe: bool,
+    initial: Scalar | None,
+) -> Tensor:
+    limits, dim, wide = offsets or lengths, axis(dim, x.rank), widened(x.dtype)
+    reduction = {"amax": "max", "amin": "min"}.get(reduction, reduction)
+    if limits is None or reduction not in _COMBINERS:
+        b.refuse("it needs lengths or offsets, and one of sum, mean, prod, max and min")
+    decline_unless(x.dtype.is_float and limits.dtype in _INDICES and limits.rank == dim + 1 and indices is None)
+    bounds, combiner, count = offsets or _offsets(b, limits), _COMBINERS[reduction], x.shape[dim]
+
+    def element(at: At) -> Node:
+        run = _segment(bounds, at, count)
+        total = run.fold(combiner, lambda position: cast(x.read(replaced(at, dim, position)), wide))
+        if initial is not None:
+            total = build.apply(combiner, total, scalar(initial, wide))
+        if reduction == "mean":
+            total = total / cast(run.length if initial is None else maximum(run.length, 1), wide)
+        if offsets or unsafe:
+            return total
+        end = bounds.read((*at[:dim], bounds.shape[dim] - 1))
+        return build.check(total, equal(end, build.index(count)), "value", "lengths add up to {0}, not {1}", end, count)
+
+    return b.tabulate(x.dtype, b.shape, element)
+
+
+@lowers("_segment_reduce_backward")
+def _segment_reduce_backward(
+    b: Call,
+    grad: Tensor,
+    output: Tensor,
+    x: Tensor,
+    reduction: str,
+    lengths: Tensor | None,
+    offsets: Tensor | None,
+    dim: int,
+    initial: Scalar | None,
+) -> Tensor:
+    dim, wide = axis(dim, x.rank), widened(x.dtype)
+    decline_unless(dim == 0 and reduction in ("sum", "mean"))
+    assert offsets or lengths
+    bounds, count = offsets or _offsets(b, lengths), x.shape[0]
+    if reduction == "mean":
+        sizes = b.tabulate(wide, [grad.shape[0]], lambda at: _segment(bounds, at, count).length)
+        grad = b.compute(wide, lambda grad, size: grad / size, grad, b.along(sizes, 0, grad.rank))
+    return _spread(b, grad, 0, bounds, count)

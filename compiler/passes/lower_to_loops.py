@@ -1,0 +1,304 @@
+"""Turns each `tensor` and `scatter` op into a `loops.nest`, and leaves all fusing to the next pass.
+
+Nearly every op becomes a map: one update that sets each element. A reduction is a map whose element is a fold.
+A scatter, and the insertion of a small piece, start from their base, so that they can later take over its buffer.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from kcompile.dialects import host, loops, primitives, scalars, scatter, sizes, tensor
+from kcompile.dialects.accesses import Access, broadcast, ravel, unravel
+from kcompile.dialects.sizes import Size, Slot
+from kcompile.dialects.syntax import line_of
+from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
+from kcompile.nests import build
+from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
+from kcompile.nests.rewriting import guarded
+from kcompile.nests.scalars import FALSE, TRUE, Node, Var, at_line
+from kcompile.nests.writer import write_nest
+
+# A scan with fewer rows than this cannot occupy a GPU's block, so it is cut into chunks once it has several.
+_FEW_ROWS = 32
+_CHUNK = 1024
+_LONG_SCAN = 16 * _CHUNK
+
+
+@dataclass(frozen=True)
+class _Site:
+    """Where the nests of one op go."""
+
+    op: Operation
+    hints: Mapping[str, int]
+
+    def emit(self, result: Result) -> SSAValue:
+        nest = write_nest(Nest([result]))
+        assert self.op.parent is not None
+        self.op.parent.insert_op_before(nest, self.op)
+        return nest.results[0]
+
+    def estimate(self, size: Size) -> int:
+        return sizes.estimate(size, self.hints)
+
+
+def _coordinates(access: Access, values: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(
+        values[size.position]
+        if isinstance(size, Slot)
+        else sizes.substitute(size, lambda atom: values[atom.position] if isinstance(atom, Slot) else atom)
+        for size in access.at
+    )
+
+
+def _read(access: Access, values: Sequence[Size], mask: Node = TRUE) -> Node:
+    return build.read(access.tensor, _coordinates(access, values), mask)
+
+
+def _all(conditions: Sequence[Node]) -> Node:
+    return functools.reduce(Node.__and__, conditions, TRUE)
+
+
+def _scalar(op: Operation, operands: list[Node]) -> Node:
+    match op:
+        case scalars.ApplyOp() if op.function.data in ("cast", "bitcast"):
+            return (build.cast if op.function.data == "cast" else build.bitcast)(operands[0], dtype_of(op.results[0]))
+        case scalars.ApplyOp():
+            return build.apply(op.function.data, *operands)
+        case scalars.ConstantOp():
+            return build.constant(op.value.data, dtype_of(op.results[0]))
+        case scalars.IndexOp():
+            return build.index(op.sizes[0])
+        case scalars.NonNegativeOp():
+            return build.non_negative(op.sizes[0])
+    assert isinstance(op, scalars.CheckOp)
+    value, holds, first, second = operands
+    return build.check(value, holds, op.error.data, op.message.data, first, second)
+
+
+def _map(op: tensor.MapOp, site: _Site) -> Result:
+    def element(at: Sequence[Size]) -> Node:
+        block = op.body.block
+        reads = (build.read(operand, broadcast(at, type_of(operand).shape)) for operand in op.operands)
+        nodes: dict[SSAValue, Node] = dict(zip(block.args, reads, strict=True))
+        for inner in block.ops:
+            operands = [nodes.get(operand) or build.host_number(operand) for operand in inner.operands]
+            if inner.results:
+                nodes[inner.results[0]] = _scalar(inner, operands)
+        return operands[0]
+
+    return tabulate(op.type, element)
+
+
+def _iota(op: tensor.IotaOp, site: _Site) -> Result:
+    return tabulate(op.type, lambda at: build.index(at[op.dimension.data]))
+
+
+def _view(op: tensor.ViewOp, site: _Site) -> Result:
+    def element(at: Sequence[Size]) -> Node:
+        coordinates = _coordinates(op.access, at)
+        if op.fill is None:
+            return build.read(op.source, coordinates)
+        inside = _all([*map(build.in_range, coordinates, type_of(op.source).shape)])
+        return build.select(inside, build.read(op.source, coordinates, inside), op.fill.data)
+
+    return tabulate(op.type, element)
+
+
+def _reshaped(at: Sequence[Size], shape: Sequence[Size], source: Sequence[Size]) -> tuple[Size, ...]:
+    """Runs of dimensions with the same product are reshaped apart, which keeps the others free of division."""
+    for ours in range(1, len(shape)):
+        for theirs in range(1, len(source)):
+            if sizes.product(shape[:ours]) == sizes.product(source[:theirs]):
+                leading = unravel(ravel(at[:ours], shape[:ours]), source[:theirs])
+                return (*leading, *_reshaped(at[ours:], shape[ours:], source[theirs:]))
+    return unravel(ravel(at, shape), source)
+
+
+def _reshape(op: tensor.ReshapeOp, site: _Site) -> Result:
+    source = type_of(op.source).shape
+    return tabulate(op.type, lambda at: build.read(op.source, _reshaped(at, op.type.shape, source)))
+
+
+def _concat(op: tensor.ConcatOp, site: _Site) -> Result:
+    along = op.dimension.data
+
+    def element(at: Sequence[Size]) -> Node:
+        start: Size = 0
+        choices = []
+        for piece in op.operands:
+            length = type_of(piece).shape[along]
+            inside = build.in_range(at[along] - start, length) if length != 0 else FALSE
+            value = build.read(piece, (*at[:along], at[along] - start, *at[along + 1 :]), inside)
+            start += length
+            choices.append((build.non_negative(start - 1 - at[along]), value))
+        chosen = choices.pop()[1]
+        for is_before_end, value in reversed(choices):
+            chosen = build.select(is_before_end, value, chosen)
+        return chosen
+
+    return tabulate(op.type, element)
+
+
+def _insert(op: tensor.InsertOp, site: _Site) -> Result:
+    piece, slices = type_of(op.piece), list(zip(op.starts.data, op.steps.data, strict=True))
+    if 2 * site.estimate(piece.numel) < site.estimate(op.type.numel):
+        region = variables(piece.shape)
+        places = tuple(start + variable * step for variable, (start, step) in zip(region, slices, strict=True))
+        updates = [Update(region, places, build.read(op.piece, region))] if piece.numel != 0 else []
+        return Result(op.type, updates, "set", op.base)
+
+    def element(at: Sequence[Size]) -> Node:
+        conditions, coordinates = [], []
+        for variable, (start, step), length in zip(at, slices, piece.shape, strict=True):
+            offset = variable - start
+            conditions += [build.in_range(offset // step, length), build.non_negative(-(offset % step))]
+            coordinates.append(offset // step)
+        inside = _all(conditions)
+        return build.select(inside, build.read(op.piece, coordinates, inside), build.read(op.base, at))
+
+    return tabulate(op.type, element)
+
+
+def _reduce(op: tensor.ReduceOp, site: _Site) -> Result:
+    source, dtype = type_of(op.source), op.type.dtype
+    folded = {dimension: Var(source.shape[dimension]) for dimension in op.dimensions}
+    innermost_first = sorted(folded, key=lambda dimension: (site.estimate(source.strides[dimension]), -dimension))
+
+    def element(at: Sequence[Size]) -> Node:
+        kept = iter(at if len(at) < source.rank else (v for dimension, v in enumerate(at) if dimension not in folded))
+        value = build.read(op.source, [folded.get(dimension) or next(kept) for dimension in range(source.rank)])
+        value = build.cast(build.cast(value, dtype), DType.F32 if dtype.is_half else dtype)
+        for dimension in innermost_first:
+            value = build.fold(op.combiner.data, folded[dimension], value)
+        return build.cast(value, dtype)
+
+    return tabulate(op.type, element)
+
+
+def _running(
+    site: _Site, combiner: str, element: Callable[[Sequence[Size]], Node], type: TensorType, along: int
+) -> Result:
+    """The scan of `element`. A long one scans the totals of its chunks first, so that chunks can run in parallel."""
+    length, rows = type.shape[along], variables(type.shape[:along] + type.shape[along + 1 :])
+
+    def place(position: Size) -> tuple[Size, ...]:
+        return (*rows[:along], position, *rows[along:])
+
+    if site.estimate(length) < _LONG_SCAN or site.estimate(type.numel) >= _FEW_ROWS * site.estimate(length):
+        step = Var(length)
+        value = build.scan(combiner, step, element(place(step)))
+        return Result(type, [Update((*rows, step), place(step), build.cast(value, type.dtype))])
+
+    chunk, step = Var(sizes.ceil_divide(length, _CHUNK)), Var(_CHUNK)
+    position = chunk * _CHUNK + step
+    exists = build.non_negative(length - 1 - position)
+    value = guarded(element(place(position)), exists)
+    identity = primitives.identity(combiner, value.dtype)
+    value = build.select(exists, value, identity)
+    chunked = TensorType.of(value.dtype, (*type.shape[:along], chunk.extent, *type.shape[along + 1 :]), type.device)
+    totals = site.emit(Result(chunked, [Update((*rows, chunk), place(chunk), build.fold(combiner, step, value))]))
+    carried = site.emit(_running(site, combiner, lambda at: build.read(totals, at), chunked, along))
+    follows = build.non_negative(chunk - 1)
+    before = build.select(follows, build.read(carried, place(chunk - 1), follows), identity)
+    total = build.cast(build.apply(combiner, before, build.scan(combiner, step, value)), type.dtype)
+    return Result(type, [Update((*rows, chunk, step), place(position), total, exists)])
+
+
+def _scan(op: tensor.ScanOp, site: _Site) -> Result:
+    combiner, dtype = op.combiner.data, op.type.dtype
+    wide = DType.F32 if dtype.is_half else DType.F64 if dtype.is_float and combiner in ("add", "mul") else dtype
+
+    def element(at: Sequence[Size]) -> Node:
+        return build.cast(build.cast(build.read(op.source, at), dtype), wide)
+
+    return _running(site, combiner, element, op.type, op.dimension.data)
+
+
+def _looked_up(indexing: scatter.Indexing, at: Sequence[Size]) -> tuple[list[Size], Node]:
+    """The value of every slot at one point of the domain, and the mask there."""
+    mask = _read(indexing.mask, at) if indexing.mask else TRUE
+    found = [build.bound(_read(index, at), size, mode, mask) for index, size, mode in indexing.lookups]
+    return [*at, *found], mask
+
+
+def _gather(op: scatter.GatherOp, site: _Site) -> Result:
+    indexing = op.indexing
+
+    def element(at: Sequence[Size]) -> Node:
+        values, mask = _looked_up(indexing, at)
+        return build.select(mask, _read(indexing.data[0], values, mask), 0)
+
+    return tabulate(op.type, element)
+
+
+def _update(op: scatter.UpdateOp, site: _Site) -> Result:
+    indexing = op.indexing
+    (base, source), domain = indexing.data, variables(indexing.domain)
+    if 0 in indexing.domain:
+        return Result(op.type, [], op.combiner.data, base.tensor)
+    values, mask = _looked_up(indexing, domain)
+    update = Update(domain, _coordinates(base, values), _read(source, values, mask), mask)
+    return Result(op.type, [update], op.combiner.data, base.tensor)
+
+
+def _nonzero(op: scatter.NonzeroOp, site: _Site) -> Result:
+    mask = type_of(op.mask)
+
+    def selected(at: Sequence[Size]) -> Node:
+        return build.read(op.mask, unravel(at[0], mask.shape))
+
+    if mask.numel == 0:
+        return Result(op.type, [], "set", 0)
+    flat = TensorType.of(DType.I64, [mask.numel], mask.device)
+    counts = site.emit(_running(site, "add", lambda at: build.cast(selected(at), DType.I64), flat, 0))
+    position = Var(mask.numel)
+    # Checked, because the size comes from elsewhere in the program.
+    place = build.bound(build.read(counts, [position]) - 1, op.type.shape[0], "raise", selected([position]))
+    return Result(op.type, [Update((position,), (place,), build.index(position), selected([position]))])
+
+
+_LOWERINGS: dict[type[Operation], Callable[[Any, _Site], Result]] = {
+    tensor.MapOp: _map,
+    tensor.IotaOp: _iota,
+    tensor.ViewOp: _view,
+    tensor.ReshapeOp: _reshape,
+    tensor.ConcatOp: _concat,
+    tensor.InsertOp: _insert,
+    tensor.ReduceOp: _reduce,
+    tensor.ScanOp: _scan,
+    scatter.GatherOp: _gather,
+    scatter.UpdateOp: _update,
+    scatter.NonzeroOp: _nonzero,
+}
+
+
+def _lower_block(block: Block, hints: Mapping[str, int]) -> None:
+    for op in block.ops:
+        if isinstance(op, tensor.TensorOp):
+            site = _Site(op, hints)
+            with at_line(line_of(op)):
+                # A scatter into an empty tensor still has indices to refuse.
+                is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
+                value = site.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, site))
+            op.results[0].replace_all_uses_with(value)
+            block.erase_op(op)
+        elif not isinstance(op, loops.KernelOp):
+            for region in op.regions:
+                _lower_block(region.block, op.hints if isinstance(op, host.FuncOp) else hints)
+
+
+@dataclass(frozen=True)
+class LowerToLoops(ModulePass):
+    name = "lower-to-loops"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _lower_block(op.body.block, {})
