@@ -1,0 +1,5 @@
+"""The `kcompile` command."""
+
+from kcompile.cli.command import main
+
+__all__ = ["main"]

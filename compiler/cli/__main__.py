@@ -1,0 +1,5 @@
+import sys
+
+from kcompile.cli import main
+
+sys.exit(main())

@@ -1,0 +1,147 @@
+"""The part of the `loops` dialect in which the order of loads and stores matters. `kcompile.kernel` makes it.
+
+    %shifted = loops.procedure (%x) : !tensor.of<f32[N, M], cpu> {
+      loops.for %i < N {
+        %first = loops.load 0[%i, 0]
+        loops.store set 0[%i, 1], %first
+      }
+    }
+
+Each result starts as an operand, and the body changes it in place. The iterations of the one `loops.for` may run in
+parallel; each runs its own ops in order. A store that combines is atomic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from xdsl.dialects.builtin import IntAttr, StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import irdl_op_definition, prop_def, region_def, result_def, traits_def, var_operand_def, var_result_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import NoTerminator
+
+from kcompile.dialects import syntax
+from kcompile.dialects.loops import ForOp, KernelOp
+from kcompile.dialects.primitives import COMBINERS
+from kcompile.dialects.scalars import AccessOp
+from kcompile.dialects.syntax import SizesAttr, require
+from kcompile.dialects.types import TensorType, dtype_of, is_scalar, type_of
+
+
+@irdl_op_definition
+class ProcedureOp(KernelOp):
+    name = "loops.procedure"
+    starts = var_operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    @property
+    def inits(self) -> Sequence[SSAValue]:
+        return self.operands
+
+    @property
+    def loop(self) -> ForOp:
+        loop = self.body.block.last_op
+        assert isinstance(loop, ForOp)
+        return loop
+
+    def verify_(self) -> None:
+        starts, results = ([type_of(value).data[:2] for value in values] for values in (self.operands, self.results))
+        require(starts == results, "each result of a procedure starts as an operand of its dtype and sizes")
+        loops = [op for op in self.walk() if isinstance(op, ForOp)]
+        require(loops == [self.body.block.last_op], "a procedure has one loops.for, at its end")
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_operands(printer, self.operands)
+        syntax.print_result_types(printer, self)
+        syntax.print_body(printer, self, self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        starts, types = syntax.parse_operands(parser), syntax.parse_result_types(parser)
+        attributes, body = syntax.parse_body(parser)
+        return cls.create(operands=starts, result_types=types, attributes=attributes, regions=[body])
+
+
+class _ResultAccessOp(AccessOp):
+    """Touches an element of the procedure's result number `target`, where the mask holds."""
+
+    target = prop_def(IntAttr)
+
+    @property
+    def accessed(self) -> TensorType:
+        op: Operation | None = self
+        while op is not None and not isinstance(op, ProcedureOp):
+            op = op.parent_op()
+        require(op and op.loop.is_ancestor(self), "a load or a store must stand in the loop of a procedure")
+        assert op is not None
+        require(0 <= self.target.data < len(op.results), f"the procedure has no result {self.target.data}")
+        return type_of(op.results[self.target.data])
+
+    def print_place(self, printer: Printer) -> None:
+        printer.print_string(f" {self.target.data}")
+        syntax.print_sizes(printer, self.sizes, self.indices)
+
+    @staticmethod
+    def parse_place(parser: Parser, indices: list[SSAValue]) -> dict[str, IntAttr | SizesAttr]:
+        return {"target": IntAttr(parser.parse_integer()), "at": SizesAttr(syntax.parse_sizes(parser, indices))}
+
+
+@irdl_op_definition
+class LoadOp(_ResultAccessOp):
+    name = "loops.load"
+    LEADING: ClassVar[int] = 0
+    result = result_def()
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(self.result.type == self.accessed.dtype.scalar_type, "a load gives its result's dtype")
+
+    def print(self, printer: Printer) -> None:
+        self.print_place(printer)
+        self.print_mask(printer)
+        syntax.print_result_types(printer, self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        indices: list[SSAValue] = []
+        place = cls.parse_place(parser, indices)
+        operands = [*indices, *cls.parse_mask(parser)]
+        return cls.create(operands=operands, result_types=syntax.parse_result_types(parser), properties=place)
+
+
+@irdl_op_definition
+class StoreOp(_ResultAccessOp):
+    name = "loops.store"
+    combiner = prop_def(StringAttr)
+
+    @property
+    def value(self) -> SSAValue:
+        return self.operands[0]
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(self.combiner.data in ("set", *COMBINERS), f"unknown combiner '{self.combiner.data}'")
+        fits = is_scalar(self.value.type) and dtype_of(self.value) is self.accessed.dtype
+        require(fits, "a store's value must have its result's dtype")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.combiner.data}")
+        self.print_place(printer)
+        printer.print_string(", ")
+        printer.print_ssa_value(self.value)
+        self.print_mask(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        indices: list[SSAValue] = []
+        properties = {"combiner": StringAttr(parser.parse_identifier()), **cls.parse_place(parser, indices)}
+        parser.parse_punctuation(",")
+        return cls.create(operands=[parser.parse_operand(), *indices, *cls.parse_mask(parser)], properties=properties)
+
+
+OPS = [ProcedureOp, LoadOp, StoreOp]

@@ -1,0 +1,36 @@
+"""A run as a chart: our speed over the best peer's, by workload."""
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from benchmark import results
+
+_PHASES = {"forward": ("forward", "#1f5fa8", -0.2), "backward": ("forward and backward", "#e0913a", 0.2)}
+
+
+def draw(run, path):
+    families = {family: rows for family in results.MAIN_FAMILIES if (rows := results.workloads(run, family))}
+    families = families or {"workloads": run["rows"]}
+    figure = Figure(figsize=(5.2 * len(families), 1.6 + 0.34 * max(map(len, families.values()))), layout="constrained")
+    panels = figure.subplots(1, len(families), sharex=True, squeeze=False)[0]
+    for axes, (family, rows) in zip(panels, families.items(), strict=True):
+        rows = sorted(rows, key=lambda row: -(results.speedup(row, "forward") or 0))
+        for phase, (label, colour, shift) in _PHASES.items():
+            found = {n + shift: value for n, row in enumerate(rows) if (value := results.speedup(row, phase))}
+            # Bars start at 1, so a loss points left.
+            bars = axes.barh(list(found), [value - 1 for value in found.values()], 0.4, 1, color=colour, label=label)
+            axes.bar_label(bars, [f"{value:.1f}" for value in found.values()], padding=2, fontsize=7)
+        axes.set_xscale("log")
+        axes.use_sticky_edges = False
+        axes.xaxis.set_major_locator(LogLocator(base=2))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
+        axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=9)
+        axes.set(title=family.capitalize(), xlabel="speed over the best peer", ylim=(len(rows) - 0.4, -0.6))
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.margins(x=0.08)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
