@@ -1,1 +1,75 @@
 """NVIDIA GPUs: nests become PTX, which runs through CuPy on a device, or in a simulator on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import torch
+from xdsl.passes import ModulePass
+
+from kcompile.backend import Backend, Code
+from kcompile.backends.cuda import cupy_driver, mailboxes, ptx, statuses
+from kcompile.backends.cuda.code import CudaCode
+from kcompile.backends.cuda.driver import Driver, DriverError
+from kcompile.backends.cuda.schedule import ScheduleCuda
+from kcompile.backends.cuda.sim import counters
+from kcompile.backends.cuda.sim.driver import SIMULATOR
+from kcompile.host.kernels import Kernel, device_of
+
+
+class CudaBackend(Backend):
+    device_type: ClassVar[str] = "cuda"
+    tensor_device_type: ClassVar[str] = "cuda"
+    stages: ClassVar[tuple[str, ...]] = ("llvm", "ptx")
+
+    def connect(self) -> Driver:
+        return cupy_driver.connect()
+
+    def check_available(self) -> None:
+        self.connect()
+
+    def before_buffers(self) -> Sequence[ModulePass]:
+        return [ScheduleCuda(deterministic=torch.are_deterministic_algorithms_enabled())]
+
+    def schedule(self) -> Sequence[ModulePass]:
+        return [ScheduleCuda()]
+
+    def default_arch(self, kernels: Sequence[Kernel]) -> str:
+        """The device's, if there is one. Emitting PTX needs neither a device nor CuPy."""
+        device = torch.device(device_of(kernels[0].op) if kernels else "cuda")
+        if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
+            return ptx.DEFAULT_ARCH
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+    def generate(self, kernels: Sequence[Kernel]) -> Code:
+        arch = self.default_arch(kernels) if self.arch is None else self.arch
+        return CudaCode(kernels, ptx.architecture(arch), self.connect, self.checks)
+
+    @classmethod
+    def passes(cls) -> Sequence[type[ModulePass]]:
+        return [ScheduleCuda]
+
+    @classmethod
+    def check_pending(cls) -> None:
+        for (driver, device), mailbox in list(mailboxes.deferred.items()):
+            try:
+                driver.wait(device, every_stream=True)
+            except DriverError as error:
+                raise statuses.launch_error(f"earlier work on {device} failed", error.status, None) from None
+            if failure := mailbox.take():
+                raise failure
+
+
+class SimulatedCudaBackend(CudaBackend):
+    """The same PTX and host program, on CPU tensors."""
+
+    tensor_device_type: ClassVar[str] = "cpu"
+
+    def connect(self) -> Driver:
+        return SIMULATOR
+
+    def profile(self, call: Callable[[], object]) -> str | None:
+        with SIMULATOR.counting() as launches:
+            call()
+        return counters.table(launches)

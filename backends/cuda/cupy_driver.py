@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kcompile.backends.cuda.driver import Argument, DriverError, Launcher, Properties
+from kcompile.backends.cuda.driver import Argument, DriverError, Launcher
 from kcompile.errors import BackendUnavailable, message
 
 
@@ -66,9 +66,8 @@ class CupyDriver:
             ctypes.CDLL(torch._C.__file__), "cudaGetLastError", None
         )
 
-    def properties(self, device: torch.device) -> Properties:
-        found = torch.cuda.get_device_properties(device)
-        return Properties(f"sm_{found.major}{found.minor}", found.multi_processor_count)
+    def multiprocessors(self, device: torch.device) -> int:
+        return torch.cuda.get_device_properties(device).multi_processor_count
 
     def load(self, ptx: str, name: str, device: torch.device) -> Launcher:
         try:

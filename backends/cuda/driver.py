@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 
 # Every parameter of a kernel has 8 bytes, since nothing below this layer checks their sizes.
 Argument: TypeAlias = torch.Tensor | int | float
 Launcher: TypeAlias = Callable[[int, int, Sequence[Argument]], None]  # blocks, threads in each, arguments
-
-
-class Properties(NamedTuple):
-    arch: str
-    multiprocessors: int
 
 
 class DriverError(Exception):
@@ -26,7 +21,7 @@ class DriverError(Exception):
 
 
 class Driver(Protocol):
-    def properties(self, device: torch.device) -> Properties: ...
+    def multiprocessors(self, device: torch.device) -> int: ...
 
     def load(self, ptx: str, name: str, device: torch.device) -> Launcher:
         """Loads a kernel. The result launches it on that device, in torch's current stream."""

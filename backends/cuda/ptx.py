@@ -96,6 +96,7 @@ def _compile(text: str, arch: str, libdevice: Path | None) -> str:
         _link(module, libdevice, context)
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = False  # ptxas unrolls, and knows the machine
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
     ptx = machine.emit_assembly(module)

@@ -223,4 +223,18 @@ def _atomic(decoder: Decoder) -> Step:
     return step
 
 
-INSTRUCTIONS: dict[str, Callable[[Decoder], Step]] = {"ld": _load, "st": _store, "atom": _atomic, "red": _atomic}
+def _fence(decoder: Decoder) -> Step:
+    """Memory is always consistent here."""
+    decoder.take("sc", *_ORDERINGS)
+    decoder.take("gl", *_SCOPES)
+    return lambda frame: None
+
+
+INSTRUCTIONS: dict[str, Callable[[Decoder], Step]] = {
+    "ld": _load,
+    "st": _store,
+    "atom": _atomic,
+    "red": _atomic,
+    "fence": _fence,
+    "membar": _fence,
+}

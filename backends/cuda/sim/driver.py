@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kcompile.backends.cuda.driver import Argument, Launcher, Properties
-from kcompile.backends.cuda.ptx import DEFAULT_ARCH
+from kcompile.backends.cuda.driver import Argument, Launcher
 from kcompile.backends.cuda.sim import instructions, machine, memory
 from kcompile.backends.cuda.sim.counters import Counters
 from kcompile.backends.cuda.sim.faults import InvalidPtx
@@ -24,12 +23,12 @@ class SimulatorDriver:
 
     def __init__(self) -> None:
         self.seed = 0  # decides the order of atomics
-        self.multiprocessors = 8  # few, so that inputs of a test's size make blocks go round their loops
         self.counted: list[Counters] | None = None
         self.lock = threading.Lock()  # two launches that share a tensor must not interleave
 
-    def properties(self, device: torch.device) -> Properties:
-        return Properties(DEFAULT_ARCH, self.multiprocessors)
+    def multiprocessors(self, device: torch.device) -> int:
+        """Few, so that inputs of a test's size make blocks go round their loops."""
+        return 4
 
     def load(self, ptx: str, name: str, device: torch.device) -> Launcher:
         try:

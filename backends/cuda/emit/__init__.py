@@ -1,0 +1,1 @@
+"""Scheduled nests as LLVM IR for NVPTX."""

@@ -1,0 +1,108 @@
+"""Updates of memory that other threads update too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kcompile.backends.cuda.attributes import WARP
+from kcompile.backends.cuda.emit.threads import BITS, SHARED, Pointer, Thread, i32
+from kcompile.backends.llvm.function import Value, constant, stored
+from kcompile.dialects import primitives
+from kcompile.dialects.types import DType
+
+
+def _relaxed(address: Pointer) -> str:
+    return f'syncscope("{"block" if address.space == SHARED else "device"}") monotonic'
+
+
+def _load(code: Thread, address: Pointer, dtype: DType) -> Value:
+    type = constant(0, dtype).type
+    return code.value(f"load atomic {type}, {address} {_relaxed(address)}, align {dtype.itemsize}", dtype)
+
+
+def modify(code: Thread, instruction: str, address: Pointer, value: Value) -> Value:
+    return code.value(f"atomicrmw {instruction} {address}, {value} {_relaxed(address)}", value.dtype)
+
+
+def update(code: Thread, combiner: str, address: Pointer, value: Value) -> None:
+    """`set` is a relaxed atomic store: by PTX's memory model that is no race, and one of the stores wins."""
+    dtype = value.dtype
+    if combiner == "set":
+        bits = code.bitcast(code.cast(value, stored(dtype)), BITS[dtype.itemsize])
+        code.do(f"store atomic {bits}, {address} {_relaxed(address)}, align {dtype.itemsize}")
+    elif dtype is DType.BOOL:
+        with code.when(code.apply("ne", value, primitives.identity(combiner, dtype))):
+            update(code, "set", address, value)
+    elif dtype.itemsize < 4 or combiner == "mul":
+        _by_swapping(code, combiner, address, value)
+    elif not dtype.is_float:
+        modify(code, combiner, address, value)
+    elif combiner == "add":
+        modify(code, "fadd", address, value)
+    else:
+        _float_extreme(code, combiner, address, value)
+
+
+def _float_extreme(code: Thread, combiner: str, address: Pointer, value: Value) -> None:
+    """Floats order as signed integers where they are positive, and the other way round as unsigned where negative.
+
+    A NaN takes the sign with which it beats everything. One of the other sign can only have been there from the start,
+    and stays because no thread that sees a NaN stores. The look also spares most updates their atomic.
+    """
+    dtype, is_max = value.dtype, combiner == "max"
+    integer = BITS[dtype.itemsize]
+    present = code.bitcast(_load(code, address, integer), dtype)
+    may_win = code.binary("fcmp uge" if is_max else "fcmp ule", value, present)
+    with code.when(code.all_of(may_win, code.apply("eq", present, present))):
+        nan = integer.limits[1] if is_max else -1
+        bits = code.apply("select", code.apply("ne", value, value), nan, code.bitcast(value, integer))
+        with code.when(code.apply("ge", bits, 0)):
+            modify(code, combiner, address, bits)
+        with code.when(code.apply("lt", bits, 0)):
+            modify(code, "umin" if is_max else "umax", address, bits)
+
+
+def _by_swapping(code: Thread, combiner: str, address: Pointer, value: Value) -> None:
+    """Compare-and-swap until it holds. An element narrower than 4 bytes is swapped with the word around it."""
+    dtype = value.dtype
+    word, own = BITS[max(dtype.itemsize, 4)], BITS[dtype.itemsize]
+    shift = constant(0, word)
+    if own is not word:
+        inside = code.binary("and", code.value(f"ptrtoint {address} to i64", DType.I64), 3)
+        address = code.element(address._replace(dtype=DType.U8), code.apply("neg", inside))
+        shift = code.binary("shl", code.cast(inside, word), 3)
+    seen = code.variable(_load(code, address, word))
+    with code.repeat() as again:
+        expected = code.get(seen)
+        old = code.cast(code.binary("lshr", expected, shift), own)
+        new = code.bitcast(code.combine(combiner, code.bitcast(old, dtype), value), own)
+        change = code.binary("xor", old, new)
+        change = change if own is word else code.convert("zext", change, word)
+        wanted = code.binary("xor", expected, code.binary("shl", change, shift))
+        outcome = code.register(f"cmpxchg {address}, {expected}, {wanted} {_relaxed(address)} monotonic")
+        found = code.value(f"extractvalue {{{expected.type}, i1}} {outcome}, 0", word)
+        code.set(seen, found)
+        again.append(code.apply("ne", found, expected))
+
+
+def combine_runs(
+    code: Thread, combiner: str, members: Value, key: Value, values: Sequence[Value]
+) -> tuple[Value, list[Value]]:
+    """Combines the values of neighbouring lanes with equal keys. Returns whether this lane ends a run, and the totals.
+
+    `members` are the first lanes of the warp, and all get here together.
+    """
+    lane = code.warp_lane
+    starts_run = code.apply(
+        "or", code.apply("eq", lane, 0), code.apply("ne", key, code.exchange("up", key, i32(1), members))
+    )
+    starts = code.ballot(starts_run, members)
+    totals = [code.variable(value) for value in values]
+    with code.when(code.apply("ne", starts, members)):
+        so_far = code.binary("shl", starts, code.apply("sub", WARP - 1, lane))
+        distance = code.intrinsic("ctlz", so_far, constant(False, DType.BOOL))
+        for total, value in zip(totals, values, strict=True):
+            code.set(total, code.scan_from(combiner, value, distance, WARP, members))
+    continuing = code.binary("lshr", code.binary("and", members, code.apply("not", starts)), 1)
+    ends_run = code.apply("eq", code.binary("and", code.binary("lshr", continuing, lane), 1), 0)
+    return ends_run, [code.get(total) for total in totals]

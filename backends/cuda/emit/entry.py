@@ -1,0 +1,155 @@
+"""A kernel's entry point: its parameters, the size expressions over them, and its checks.
+
+The parameters are those of `Kernel`: tensors, numbers, symbols. A kernel that can fail takes three more: a word that
+the first thread to fail claims, the mailbox that this thread fills in, and the number of the kernel's first site.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from xdsl.ir import Operation, SSAValue
+
+from kcompile.backends.cuda import alignment, ptx
+from kcompile.backends.cuda.emit import atomics
+from kcompile.backends.cuda.emit.lines import LineTable
+from kcompile.backends.cuda.emit.threads import TRUE, Pointer, Thread
+from kcompile.backends.llvm.function import Module, Value, constant, spell_type
+from kcompile.dialects import scalars, sizes
+from kcompile.dialects.sizes import Atom, Size, Symbol
+from kcompile.dialects.types import DType, dtype_of
+from kcompile.host.kernels import Kernel, source_line
+from kcompile.nests.scalars import Var
+
+
+class Unit:
+    """An LLVM module of kernels."""
+
+    def __init__(self, has_libdevice: bool) -> None:
+        self.module, self.lines, self.has_libdevice = Module(frozenset({"fma"})), LineTable(), has_libdevice
+        self.annotations: list[str] = []
+
+    def annotate(self, node: str) -> None:
+        self.annotations.append(self.lines.node(node))
+
+    def __str__(self) -> str:
+        return f"{self.module}\n!nvvm.annotations = !{{{', '.join(self.annotations)}}}\n{self.lines}"
+
+
+class Entry:
+    """`multiples` are factors of symbols to rely on; None to rely on nothing, not even on the alignment of pointers."""
+
+    def __init__(self, unit: Unit, kernel: Kernel, threads: int, multiples: Mapping[str, int] | None) -> None:
+        self.unit, self.kernel, self.multiples = unit, kernel, multiples
+        self.name = ptx.entry_name(kernel.name)
+        self.code = code = Thread(unit.module, self.name, threads, unit.has_libdevice)
+        self.subprogram = unit.lines.function(self.name)
+        self.parameters: list[str] = []
+        self.pointers = {
+            tensor: self.pointer(dtype_of(tensor), is_written=position < len(kernel.launch.buffers))
+            for position, tensor in enumerate(kernel.tensors)
+        }
+        self.numbers: dict[SSAValue, Value] = {
+            number: code.cast(self.number(DType.F64 if dtype_of(number).is_float else DType.I64), dtype_of(number))
+            for number in kernel.numbers
+        }
+        self.leaves: dict[Atom, Value] = {
+            symbol: code.binary("udiv", self.number(DType.I64), self.factor(symbol)) for symbol in kernel.symbols
+        }
+        self.indices: dict[tuple[Value, Size], Var] = {}
+        self.alignments: dict[Pointer, int] = {}  # in bytes, for the tensors that are accessed by vectors
+        if kernel.sites:
+            self.claim, self.mailbox = (
+                self.pointer(DType.I32, is_written=True),
+                self.pointer(DType.I64, is_written=True),
+            )
+            self.first_site = self.number(DType.I64)
+
+    def pointer(self, dtype: DType, is_written: bool) -> Pointer:
+        """Tensors may overlap only if none of them is written, which is all that `noalias` asks."""
+        name = f"%p{len(self.parameters)}"
+        self.parameters.append(f"ptr addrspace(1) noalias {'' if is_written else 'readonly '}{name}")
+        return Pointer(name, dtype)
+
+    def number(self, dtype: DType) -> Value:
+        name = f"%p{len(self.parameters)}"
+        self.parameters.append(f"{spell_type(dtype)} {name}")
+        return Value(name, dtype)
+
+    def locate(self, op: Operation) -> None:
+        self.code.annotation = self.unit.lines.annotation(self.subprogram, source_line(op))
+
+    def finish(self) -> None:
+        code = self.code
+        code.finish("ret void")
+        # LLVM 20 reads only the annotation, and later versions turn it into the attribute.
+        self.unit.annotate(f'!{{ptr @{self.name}, !"maxntidx", i32 {code.threads}}}')
+        code.define(self.name, f"ptx_kernel void @{self.name}({', '.join(self.parameters)}) !dbg {self.subprogram}")
+
+    # ---- Sizes ----
+
+    def factor(self, symbol: Symbol) -> int:
+        return self.multiples.get(symbol.name, 1) if self.multiples else 1
+
+    def scaled(self, size: Size) -> Size:
+        """Inside the kernel a symbol stands for its value over its factor, which shows the factor to the algebra."""
+        if not self.multiples:
+            return size
+        return sizes.substitute(size, lambda atom: atom * self.factor(atom) if isinstance(atom, Symbol) else atom)
+
+    def index(self, value: Value, extent: Size) -> Size:
+        """An atom for a value that is not negative, and is below the extent wherever it is used."""
+        if value.known is not None:
+            return int(value.known)
+        if (value, extent) not in self.indices:
+            variable = self.indices[value, extent] = Var(extent)
+            self.leaves[variable] = value
+        return self.indices[value, extent]
+
+    def size(self, size: Size) -> Value:
+        def leaf(atom: Atom) -> Value:
+            value = self.leaves[atom]
+            return value if value.dtype is DType.I64 else self.code.convert("zext", value, DType.I64)
+
+        return self.code.size(size, leaf)
+
+    def chunks(self, pointer: Pointer, base: Size, distances: set[int]) -> list[range]:
+        """The accesses that reach these elements. Notes what they need of the pointer."""
+        if self.multiples is None:
+            return [range(distance, distance + 1) for distance in sorted(distances)]
+        found = alignment.chunks(base, distances, pointer.dtype.itemsize)
+        if (widest := max(map(len, found))) > 1:
+            self.alignments[pointer] = max(self.alignments.get(pointer, 1), widest * pointer.dtype.itemsize)
+        return found
+
+    # ---- Checks ----
+
+    def bound(self, op: scalars.BoundOp, given: Value, size: Size, mask: Value) -> tuple[Value, Value]:
+        """The index, which is 0 where it is masked or out of range, and whether it is in range."""
+        code, limit, mode = self.code, self.size(size), op.mode.data
+        value, held = given, TRUE
+        if mode == "wrap":
+            value = code.select(code.apply("lt", given, 0), code.apply("add", given, limit), given)
+        elif mode == "clamp":
+            value = code.apply("max", code.apply("min", given, code.apply("sub", limit, 1)), 0)
+            held = TRUE if sizes.non_negative(size - 1) else code.apply("gt", limit, 0)
+        if mode in scalars.RAISING_MODES:
+            held = code.binary("icmp ult", value, limit)
+            self.fail_if(op, code.all_of(mask, code.apply("not", held)), given, limit)
+        usable = code.all_of(mask, held)
+        index = value if usable.known else code.apply("select", usable, value, 0)
+        return index, held if mask.known or held.known else code.apply("or", held, code.apply("not", mask))
+
+    def fail_if(self, op: Operation, failed: Value, first: Value, second: Value) -> None:
+        """The thread goes on afterwards, since a trap would end CUDA for the whole process."""
+        code, reported = self.code, f"report {self.kernel.sites.index(op)} {failed} {first} {second}"
+        if reported in code.known:
+            return
+        code.known[reported] = ""
+        with code.when(code.intrinsic("expect", failed, constant(False, DType.BOOL))):
+            with code.when(code.apply("eq", atomics.modify(code, "xchg", self.claim, constant(1, DType.I32)), 0)):
+                site = code.apply("add", self.first_site, self.kernel.sites.index(op))
+                for word, value in ((1, first), (2, second)):
+                    code.store(code.element(self.mailbox, constant(word)), [value])
+                code.do("fence seq_cst")  # the host may be looking, and takes the site to mean that the rest is there
+                code.do(f"store volatile {site}, {self.mailbox}, align 8")

@@ -1,0 +1,114 @@
+"""Every store of a kernel is made here, in the way that the schedule chose for its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kcompile.backends.cuda.attributes import KernelPlan, Store
+from kcompile.backends.cuda.emit import atomics
+from kcompile.backends.cuda.emit.threads import BITS, Pointer, Thread, i32
+from kcompile.backends.llvm.function import Value, constant
+from kcompile.dialects import primitives
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType
+
+
+class Destination(NamedTuple):
+    buffer: Pointer
+    combiner: str
+    numel: Size
+
+    @property
+    def neutral(self) -> Value:
+        """-0.0 for a sum, since 0.0 would turn a -0.0 that it is added to into 0.0."""
+        dtype = self.buffer.dtype
+        is_float_sum = self.combiner == "add" and dtype.is_float
+        return constant(-0.0 if is_float_sum else primitives.identity(self.combiner, dtype), dtype)
+
+
+class Batch(NamedTuple):
+    """Names updates that one thread makes together, at constant distances from `base`."""
+
+    target: int
+    base: Size
+    mask: Value
+
+
+class Stores:
+    def __init__(
+        self,
+        code: Thread,
+        plan: KernelPlan,
+        destinations: Sequence[Destination],
+        size: Callable[[Size], Value],
+        chunks: Callable[[Pointer, Size, set[int]], list[range]],
+    ) -> None:
+        self.code, self.plan, self.destinations, self.size, self.chunks = code, plan, destinations, size, chunks
+        self.totals = {
+            target: code.variable(destinations[target].neutral)
+            for target, store in enumerate(plan.stores)
+            if store is Store.TOTAL
+        }
+        self.copies = {
+            target: code.shared(destinations[target].buffer.dtype, capacity) for target, capacity in plan.copies.items()
+        }
+        for target, copy in self.copies.items():
+            with code.loop(code.thread, self.count(target), code.threads) as position:
+                code.store(code.element(copy, position), [destinations[target].neutral])
+        if self.copies:
+            code.barrier()
+
+    def count(self, target: int) -> Value:
+        return self.code.cast(self.size(self.destinations[target].numel), DType.I32)
+
+    def update(self, batch: Batch, updates: Sequence[tuple[int, Value]], members: Value | None) -> None:
+        """`members` are the lanes of the warp that are here too, if each is a team of its own."""
+        code, (target, base, mask) = self.code, batch
+        buffer, combiner, _ = self.destinations[target]
+        values = [value for _, value in updates]
+        if self.plan.stores[target] is Store.PLAIN:
+            with code.when(mask):
+                self.plain(buffer, combiner, base, dict(updates))
+            return
+        if target in self.totals:
+            with code.when(mask):
+                for value in values:
+                    code.set(self.totals[target], code.combine(combiner, code.get(self.totals[target]), value))
+            return
+        if members is not None and target in self.plan.runs:
+            key = code.apply("select", mask, self.size(base), DType.I64.limits[0])
+            ends_run, values = atomics.combine_runs(code, combiner, members, key, values)
+            mask = code.all_of(mask, ends_run)
+        with code.when(mask):
+            for (distance, _), value in zip(updates, values, strict=True):
+                address = code.element(self.copies.get(target, buffer), self.size(base + distance))
+                atomics.update(code, combiner, address, value)
+
+    def plain(self, buffer: Pointer, combiner: str, base: Size, values: dict[int, Value]) -> None:
+        code = self.code
+        for chunk in self.chunks(buffer, base, set(values)):
+            address, new = code.element(buffer, self.size(base + chunk.start)), [values[distance] for distance in chunk]
+            if combiner != "set":
+                new = [code.combine(combiner, *pair) for pair in zip(code.load(address, len(chunk)), new, strict=True)]
+            code.store(address, new)
+
+    def finish(self) -> None:
+        """Combines what the block has accumulated into the results."""
+        code = self.code
+        if self.totals:
+            combiners = [self.destinations[target].combiner for target in self.totals]
+            totals = code.reduce(
+                code.team(code.threads), combiners, [code.get(total) for total in self.totals.values()]
+            )
+            with code.when(code.apply("eq", code.thread, i32(0))):
+                for target, combiner, total in zip(self.totals, combiners, totals, strict=True):
+                    atomics.update(code, combiner, self.destinations[target].buffer, total)
+        if self.copies:
+            code.barrier()
+        for target, copy in self.copies.items():
+            destination, bits = self.destinations[target], BITS[copy.dtype.itemsize]
+            with code.loop(code.thread, self.count(target), code.threads) as position:
+                (value,) = code.load(code.element(copy, position))
+                with code.when(code.apply("ne", code.bitcast(value, bits), code.bitcast(destination.neutral, bits))):
+                    atomics.update(code, destination.combiner, code.element(destination.buffer, position), value)

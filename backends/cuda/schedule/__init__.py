@@ -1,0 +1,142 @@
+"""The GPU schedule: expects fused nests, and leaves each as one launch with its threads' work marked on its loops.
+
+What needs the whole grid to finish first, such as a fill or the partial sums of a reduction, becomes a nest of its own.
+`attributes` describes the marks; `teams` places loops, `traffic` finds vectors, `folds` and `scatters` reshape those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from kcompile.backends.cuda.schedule import folds, scatters, teams
+from kcompile.backends.cuda.schedule.marks import write_marked
+from kcompile.backends.cuda.schedule.site import Site, power_of_two
+from kcompile.dialects import launches, loops
+from kcompile.dialects.syntax import line_of
+from kcompile.dialects.types import DType, type_of
+from kcompile.host.kernels import device_of, hints_around, runs_on
+from kcompile.nests import build
+from kcompile.nests.nest import Nest, Result, tabulate
+from kcompile.nests.reader import read_nest
+from kcompile.nests.scalars import Read, at_line
+
+# Every block computes what stands outside the loops for itself, which is tolerable up to 16 steps for each thread.
+_WORK_OF_A_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class ScheduleCuda(ModulePass):
+    """Runs before buffers are allocated, and once more for the copies that that adds."""
+
+    name = "schedule-cuda"
+    deterministic: bool = False
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        kernels = [inner for inner in op.walk() if isinstance(inner, loops.NestOp | loops.GroupOp)]
+        for kernel in kernels:
+            if runs_on(kernel, "cuda") and "threads" not in kernel.attributes:
+                site = Site(kernel, device_of(kernel), hints_around(kernel), self.deterministic, _schedule)
+                with at_line(line_of(kernel)):
+                    if isinstance(kernel, loops.NestOp):
+                        _replace(site, kernel)
+                    else:
+                        _check_keys(site, kernel)
+
+
+def _replace(site: Site, op: loops.NestOp) -> None:
+    new = _schedule(site, read_nest(op))
+    assert op.prev_op is not None and op.parent is not None
+    op.prev_op.attributes |= op.attributes
+    for old, result in zip(op.results, new, strict=True):
+        old.replace_all_uses_with(result)
+    op.parent.erase_op(op)
+
+
+def _check_keys(site: Site, op: loops.GroupOp) -> None:
+    """The sort itself is torch's, so a nest before it checks the keys."""
+    if isinstance(op.parent_op(), launches.LaunchOp):
+        return
+    keys, groups = op.keys, type_of(op.offsets).shape[0] - 1
+    type = site.temporary(DType.I64, type_of(keys).shape)
+    checked = tabulate(type, lambda at: build.index(build.bound(build.read(keys, at), groups, op.mode.data)))
+    (op.operands[0],) = site.emit(checked)
+
+
+def _schedule(site: Site, nest: Nest) -> Sequence[SSAValue]:
+    everything = list(nest.results)
+    apart = _scalars_to_move(nest)
+    done = dict(zip(apart, site.emit(*apart), strict=True)) if apart else {}
+    nest.results = [result for result in everything if result not in done]
+    kept = list(nest.results)
+    scatters.fill_starts(site, nest)
+    exclusive = scatters.make_repeatable(site, nest) if site.deterministic else set()
+    stores, copies = scatters.choose_stores(site, nest, exclusive)
+    teams.unroll_tiny_loops(nest)
+    folds.flatten(nest)
+    folds.balance(site, nest)
+    while _relieve_block(site, nest) or _relieve_teams(site, nest):
+        pass
+    done.update(zip(kept, site.insert(write_marked(site, nest, stores, copies)), strict=True))
+    return [done[result] for result in everything]
+
+
+def _scalars_to_move(nest: Nest) -> list[Result]:
+    """Results without loops that could take over an operand which, outside the loops, every block reads."""
+    if not teams.groups(nest):
+        return []
+    loose = [result for result in nest.results if result.updates and not any(u.loops for u in result.updates)]
+    shapes = {type_of(node.tensor).shape for node in nest.nodes() if isinstance(node, Read) and not node.free}
+    return [result for result in loose if result.type.shape in shapes]
+
+
+def _relieve_block(site: Site, nest: Nest) -> bool:
+    """Cuts up the long folds that stand outside every loop. One of unknown length may be long in a later call."""
+    outside = [fold for fold in folds.outer_folds(list(nest.updates)) if not fold.free and not fold.is_ragged]
+    long = [
+        fold
+        for fold in outside
+        if fold.variable not in site.settled
+        and (folds.work(site, fold) > _WORK_OF_A_BLOCK or not isinstance(fold.variable.extent, int))
+    ]
+    if not (first := folds.lowest(long)):
+        return False
+    lengths = {}
+    for fold in first:
+        work = folds.work(site, fold)
+        per_chunk = max(_WORK_OF_A_BLOCK, work // 1024)
+        lengths[fold] = power_of_two(per_chunk * site.length(fold) // max(work, 1))
+    remaining = folds.cut(site, nest, lengths, chunks_outermost=True)
+    if remaining and (len(long) > len(first) or teams.groups(nest)):
+        folds.precompute(site, nest, remaining)
+    return True
+
+
+def _relieve_teams(site: Site, nest: Nest) -> bool:
+    """Makes one change for the first group of updates whose rows are too few to occupy the GPU."""
+    for updates in teams.groups(nest):
+        layout = teams.Layout(site, nest, updates)
+        if (factor := layout.starvation()) == 1:
+            continue
+        if layout.separate():
+            return True
+        whole = [fold for fold in layout.folds if not fold.is_ragged]
+        first = folds.lowest(whole)
+        lengths = {
+            fold: power_of_two(-(-site.length(fold) // factor))
+            for fold in first
+            if fold.variable not in site.settled and site.length(fold) >= 2 * factor
+        }
+        remaining = folds.cut(site, nest, lengths, chunks_outermost=not layout.lanes) if lengths else first
+        # What is left of a fold can stay where it is only if nothing else makes the same threads repeat it.
+        is_last = len(first) == len(whole) and all({*u.loops} == fold.free for u in updates for fold in remaining)
+        if remaining and not is_last:
+            folds.precompute(site, nest, remaining)
+        if lengths or (remaining and not is_last):
+            return True
+    return False

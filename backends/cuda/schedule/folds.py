@@ -1,0 +1,220 @@
+"""Reshapes folds so that they can occupy a GPU: flattens nested ones, cuts up long ones, and balances ragged ones.
+
+Partial results go through a temporary and a second kernel, not through atomics, so a reduction repeats bit for bit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from kcompile.backends.cuda.schedule.site import Site
+from kcompile.dialects import primitives, sizes
+from kcompile.dialects.accesses import unravel
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType
+from kcompile.nests import build
+from kcompile.nests.nest import Nest, Result, Update
+from kcompile.nests.rewriting import Rewrite, substitute
+from kcompile.nests.scalars import Carried, Fold, Node, Scan, Var, at_line, bounds_in, walk
+
+TINY = 4  # a loop this short is written out
+
+# A row costs one thread two chunks, and a step for each further one. The sum is least near the root of a hub's length.
+_RAGGED_CHUNK = 128
+_FEW_ENTRIES = 1 << 14
+
+
+def rewrite(nest: Nest, hook: Callable[[Node], Node | None]) -> None:
+    change = Rewrite(hook=hook)
+    nest.transform(lambda update: [change.update(update)])
+
+
+def is_tiny(variable: Var) -> bool:
+    return isinstance(variable.extent, int) and 0 < variable.extent <= TINY
+
+
+def flatten(nest: Nest) -> None:
+    """Makes one fold of directly nested ones that share a combiner, and writes out the tiny ones that remain."""
+    joined: dict[tuple[Var, ...], Var] = {}
+
+    def hook(node: Node) -> Node | None:
+        chain, value = [], node
+        while isinstance(value, Fold) and not value.is_ragged and value.variable not in chain:
+            if not isinstance(node, Fold) or value.combiner != node.combiner:
+                break
+            chain.append(value.variable)
+            value = value.value
+        if not chain or not isinstance(node, Fold):
+            return None
+        inner = Rewrite(hook=hook)(value)
+        # A fold inside that needs only the outer variables would be repeated for the inner ones.
+        repeats = any(isinstance(other, Fold | Scan) and other.free & set(chain) for other in walk(inner))
+        with at_line(node.line):
+            if len(chain) > 1 and not repeats:
+                extents = [variable.extent for variable in chain]
+                flat = joined.setdefault(tuple(chain), Var(sizes.product(extents)))
+                return _folded(
+                    node.combiner, flat, substitute(inner, dict(zip(chain, unravel(flat, extents), strict=True)))
+                )
+            for variable in reversed(chain):
+                inner = _folded(node.combiner, variable, inner)
+        return inner
+
+    if any(
+        isinstance(node, Fold) and (isinstance(node.value, Fold) or is_tiny(node.variable)) for node in nest.nodes()
+    ):
+        rewrite(nest, hook)
+
+
+def _folded(combiner: str, variable: Var, value: Node) -> Node:
+    if not isinstance(variable.extent, int) or not is_tiny(variable):
+        return build.fold(combiner, variable, value)
+    terms = (substitute(value, {variable: k}) for k in range(variable.extent))
+    start: Node = build.constant(primitives.identity(combiner, value.dtype), value.dtype)
+    return functools.reduce(functools.partial(build.apply, combiner), terms, start)
+
+
+def outer_folds(updates: Sequence[Update]) -> list[Fold]:
+    """The folds that stand directly in the updates' loops: they need no variable of another fold or of a while."""
+    found: dict[Fold, None] = {}
+    seen: set[tuple[Node, frozenset[Var]]] = set()
+    pending = [(root, frozenset(update.loops)) for update in updates for root in update.roots]
+    while pending:
+        item = node, visible = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        if isinstance(node, Fold):
+            if node.free <= visible:
+                found[node] = None
+            visible -= {node.variable}
+        pending += [(operand, visible) for operand in node.operands]
+    return list(found)
+
+
+def lowest(folds: Sequence[Fold]) -> list[Fold]:
+    """Those that can be computed first, in a kernel of their own: they need neither each other nor a scan."""
+    return [fold for fold in folds if not any(isinstance(node, Scan) or node in folds for node in walk(*fold.operands))]
+
+
+def work(site: Site, fold: Fold) -> int:
+    """About how many iterations the fold makes, with those of the folds inside it."""
+    inside = [node for node in walk(fold.value) if isinstance(node, Fold) and fold.variable in node.free]
+    return site.length(fold) * max((work(site, node) for node in inside), default=1)
+
+
+def _ordered(free: frozenset[Var], order: Sequence[Var]) -> tuple[Var, ...]:
+    return tuple(sorted(free, key=order.index))
+
+
+def _loop_order(nest: Nest) -> list[Var]:
+    return list(dict.fromkeys(variable for update in nest.updates for variable in update.loops))
+
+
+def _tabulated(site: Site, loops: tuple[Var, ...], value: Node) -> Result:
+    type = site.temporary(value.dtype, (variable.extent for variable in loops))
+    return Result(type, [Update(loops, loops, value, line=value.line)])
+
+
+def cut(site: Site, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: bool) -> list[Fold]:
+    """Has a kernel before this one fold chunks of these lengths. Returns the folds over the chunks that are left."""
+    order, partials, places = _loop_order(nest), [], []
+    variables: dict[Var, tuple[Var, Var]] = {}
+    for fold, length in lengths.items():
+        extent = fold.variable.extent
+        chunk, step = variables.setdefault(fold.variable, (Var(sizes.ceil_divide(extent, length)), Var(length)))
+        site.settled |= {chunk, step}
+        position = chunk * step.extent + step
+        rows = _ordered(fold.free, order)
+        places.append((chunk, (chunk, *rows) if chunks_outermost else (*rows, chunk)))
+        with at_line(fold.line):
+            exists = build.non_negative(extent - 1 - position)
+            value = Rewrite({fold.variable: position}, exists)(fold.value)
+            value = build.select(exists, value, primitives.identity(fold.combiner, fold.dtype))
+            partials.append(_tabulated(site, places[-1][1], build.fold(fold.combiner, step, value)))
+    remaining: dict[Node, Node] = {}
+    for fold, tensor, (chunk, at) in zip(lengths, site.emit(*partials), places, strict=True):
+        with at_line(fold.line):
+            remaining[fold] = build.fold(fold.combiner, chunk, build.read(tensor, at))
+    rewrite(nest, remaining.get)
+    return [fold for fold in remaining.values() if isinstance(fold, Fold)]
+
+
+def precompute(site: Site, nest: Nest, folds: Sequence[Fold]) -> None:
+    """Has a kernel before this one compute the folds."""
+    order = _loop_order(nest)
+    places = [_ordered(fold.free, order) for fold in folds]
+    site.settled |= {fold.variable for fold in folds}
+    tensors = site.emit(*(_tabulated(site, at, fold) for fold, at in zip(folds, places, strict=True)))
+    reads: dict[Node, Node] = dict(zip(folds, map(build.read, tensors, places), strict=True))
+    rewrite(nest, reads.get)
+
+
+def balance(site: Site, nest: Nest) -> None:
+    """Bounds the work of one row of a fold with loaded limits, such as a hub's row of a CSR matrix.
+
+    The entries are cut into equal chunks. A kernel before this one folds each chunk that lies within a single row, and
+    notes the row. A row then walks only its two ends. Where limits are out of order, chunks just find no row.
+    """
+    kin: dict[tuple[Var, Size, Size], list[Fold]] = {}
+    ragged = [fold for fold in outer_folds(list(nest.updates)) if bounds_in(fold.start, fold.stop)]
+    for fold in lowest(ragged):
+        has_one_row = len(sizes.free(fold.start)) == 1 and sizes.free(fold.start) == sizes.free(fold.stop)
+        if has_one_row and fold.variable not in site.settled and site.estimate(fold.variable.extent) >= _FEW_ENTRIES:
+            kin.setdefault((fold.variable, fold.start, fold.stop), []).append(fold)
+    balanced: dict[Node, Node] = {}
+    for folds in kin.values():
+        with at_line(folds[0].line):
+            balanced |= _balanced(site, folds, _loop_order(nest))
+    if balanced:
+        rewrite(nest, balanced.get)
+
+
+def _last_row_before(row: Var, start: Size, position: Size, has_rows: Node) -> Size:
+    """By bisection, the last row that starts at or before the position."""
+    low, high = Carried.new(DType.I64), Carried.new(DType.I64)
+    middle = build.apply("shr", low + high, 1)
+    probe = build.bound(middle, row.extent, "clamp", has_rows)
+    is_before = Rewrite({row: probe}, has_rows)(build.index(start)) <= build.index(position)
+    nexts = [build.select(is_before, middle, low), build.select(is_before, high, middle)]
+    found, _ = build.repeat([low, high], [build.index(0), build.index(row.extent)], high - low > 1, nexts)
+    return build.bound(found, row.extent, "clamp", has_rows)
+
+
+def _balanced(site: Site, folds: Sequence[Fold], order: Sequence[Var]) -> dict[Node, Node]:
+    entry, start, stop = folds[0].variable, folds[0].start, folds[0].stop
+    (row,) = sizes.free(start)
+    size = _RAGGED_CHUNK
+    chunk, step = Var(entry.extent // size), Var(size)
+    has_rows = build.non_negative(row.extent - 1)
+    owner = _last_row_before(row, start, chunk * size, has_rows)
+    in_owner = Rewrite({row: owner, entry: chunk * size + step}, has_rows)
+    is_owned = has_rows & in_owner(
+        build.non_negative(chunk * size - start) & build.non_negative(stop - (chunk + 1) * size)
+    )
+    steps = build.bound(build.cast(is_owned, DType.I64) * size, size + 1, "given")
+    others = [_ordered(fold.free - {row}, order) for fold in folds]
+    site.settled |= {step, entry}
+    site.lengths[step] = size
+    owners, *partials = site.emit(
+        _tabulated(site, (chunk,), build.select(is_owned, build.index(owner), -1)),
+        *(
+            _tabulated(site, (chunk, *rest), build.fold(fold.combiner, step, in_owner(fold.value), 0, steps))
+            for fold, rest in zip(folds, others, strict=True)
+        ),
+    )
+
+    piece = Var(sizes.ceil_divide(entry.extent, size))
+    site.settled.add(piece)
+    site.lengths |= {piece: 1, entry: site.length(folds[0])}
+    is_whole = build.non_negative(chunk.extent - 1 - piece)
+    is_done = is_whole & build.apply("eq", build.read(owners, [piece], is_whole), build.index(row))
+    end = build.select(is_done, 0, build.index(sizes.minimum(stop, (piece + 1) * size)))
+    limits = sizes.maximum(start, piece * size), build.bound(end, entry.extent + 1, "given")
+    balanced: dict[Node, Node] = {}
+    for fold, tensor, rest in zip(folds, partials, others, strict=True):
+        walked = build.fold(fold.combiner, entry, fold.value, *limits)
+        value = build.select(is_done, build.read(tensor, (piece, *rest), is_done), walked)
+        balanced[fold] = build.fold(fold.combiner, piece, value, start // size, sizes.ceil_divide(stop, size))
+    return balanced

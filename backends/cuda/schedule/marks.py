@@ -1,0 +1,132 @@
+"""Writes a nest whose shape is final, with the attributes that the emitter reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from xdsl.ir import Block, Operation
+
+from kcompile.backends.cuda.attributes import BLOCK, WARP, KernelPlan, LoopPlan, Store
+from kcompile.backends.cuda.schedule import folds, teams, traffic
+from kcompile.backends.cuda.schedule.site import Site
+from kcompile.dialects import loops, sizes
+from kcompile.nests.nest import Nest, Result, Update
+from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var
+from kcompile.nests.writer import Tuning, write_nest
+
+_KEPT_CELLS = 64  # of a thread's registers, for rows that a later loop needs again
+
+
+@dataclass
+class _Group:
+    """What is decided for one outermost loop, or for what stands outside them all."""
+
+    team: int
+    lanes: set[Var]
+    widths: dict[Var, int]
+    unrolled: set[Var] = field(default_factory=set)
+
+    def cells(self, variable: Var) -> int:
+        """How many iterations of a loop of constant extent each lane makes."""
+        width = self.widths.get(variable, 1)
+        assert isinstance(variable.extent, int)
+        return -(-variable.extent // (width * self.team)) * width
+
+
+def write_marked(site: Site, nest: Nest, stores: list[Store], copies: dict[int, int]) -> loops.NestOp:
+    contended = {r for r, store in zip(nest.results, stores, strict=True) if store not in (Store.PLAIN, Store.TOTAL)}
+    multiples: dict[str, int] = {}
+    groups: dict[Var, _Group] = {}
+    runs: set[Result] = set()
+    layouts = []
+    for updates in teams.groups(nest):
+        grid, updates = teams.Layout(site, nest, updates).flatten()
+        layout = teams.Layout(site, nest, updates, [grid])
+        layouts.append(layout)
+        groups[grid] = group = _decide(layout, contended, multiples)
+        if group.team == 1:
+            runs |= _with_runs(layout, contended)
+    threads = max((group.team for group in groups.values() if group.team > WARP), default=BLOCK)
+    for layout in layouts:
+        group = groups[layout.rows[0]]
+        group.team = threads if group.team > WARP else group.team
+        group.unrolled = {variable for variable in group.lanes if _is_short(layout, group, variable)}
+
+    variables: dict[Operation, Var] = {}
+    op = write_nest(nest, Tuning(keeps=_Keeper(list(groups.values())), written=variables.__setitem__))
+    _mark(op.body.block, _outside(site, nest, threads, multiples), groups, variables)
+    targets = [target for target, result in enumerate(nest.results) if result in runs]
+    KernelPlan(threads, stores, targets, copies, multiples).attach(op)
+    return op
+
+
+def _decide(layout: teams.Layout, contended: set[Result], multiples: dict[str, int]) -> _Group:
+    """Atomics stay scalar: those of a warp are fastest side by side."""
+    scalar = {v for a in layout.accesses if a.tensor in contended for v in sizes.free(a.offset)}
+    scalar |= {node.variable for node in layout.nodes if isinstance(node, Fold) and node.is_ragged}
+    widths = {
+        variable: traffic.vector_width(
+            layout.site, variable, layout.nodes, layout.accesses, multiples, not layout.lanes
+        )
+        for variable in sorted(layout.lanes or layout.rows, key=lambda variable: variable.order)
+        if variable not in scalar
+    }
+    return _Group(layout.team(widths), layout.lanes, widths)
+
+
+def _outside(site: Site, nest: Nest, threads: int, multiples: dict[str, int]) -> _Group:
+    outside = [fold for fold in folds.outer_folds(list(nest.updates)) if not fold.free]
+    updates = [Update((), (), fold) for fold in outside]
+    nodes, accesses = traffic.nodes_of(updates), traffic.accesses(nest, updates)
+    ragged = {fold.variable for fold in outside if fold.is_ragged}
+    whole = dict.fromkeys(fold.variable for fold in outside if fold.variable not in ragged)
+    widths = {variable: traffic.vector_width(site, variable, nodes, accesses, multiples, False) for variable in whole}
+    return _Group(threads, {*whole, *ragged}, widths)
+
+
+def _with_runs(layout: teams.Layout, contended: set[Result]) -> set[Result]:
+    """The accumulating results of which neighbouring threads may well update the same element."""
+    stores = [access for access in layout.accesses if access.tensor in contended]
+    moving = {access.tensor for access in stores if traffic.stride(layout.site, access.offset, layout.rows[0])}
+    return {r for r in contended - moving if r.combiner != "set" and any(access.tensor is r for access in stores)}
+
+
+def _is_short(layout: teams.Layout, group: _Group, variable: Var) -> bool:
+    """Whether a lane's part of the loop can be written out, which lets a row stay in registers."""
+    if not isinstance(variable.extent, int) or layout.inside(variable):
+        return False
+    ordered = (node for node in layout.nodes if isinstance(node, Scan) or (isinstance(node, Fold) and node.is_ragged))
+    fits = group.cells(variable) <= teams.STEPS * group.widths.get(variable, 1)
+    return fits and not any(node.variable is variable for node in ordered)
+
+
+class _Keeper:
+    """Keeps what is read or computed in one pass over a short row for the next, while there are registers for it."""
+
+    def __init__(self, groups: list[_Group]) -> None:
+        self.groups, self.room = groups, _KEPT_CELLS
+
+    def __call__(self, node: Node, variable: Var) -> bool:
+        owners = [group for group in self.groups if variable in group.lanes]
+        if not isinstance(node, Read | Apply) or not owners or any(variable not in group.unrolled for group in owners):
+            return False
+        cells = max(group.cells(variable) for group in owners) * max(node.dtype.itemsize // 4, 1)
+        if cells > self.room:
+            return False
+        self.room -= cells
+        return True
+
+
+def _mark(block: Block, group: _Group, groups: dict[Var, _Group], variables: dict[Operation, Var]) -> None:
+    """Of the loops that a group would share out, those that stand inside no other one are."""
+    for op in block.ops:
+        if not isinstance(op, loops.LoopOp):
+            continue
+        variable = variables[op]
+        if variable in groups:
+            LoopPlan(groups[variable].team, vector=groups[variable].widths.get(variable, 1)).attach(op)
+            _mark(op.body.block, groups[variable], groups, variables)
+        elif variable in group.lanes:
+            LoopPlan(1, True, group.widths.get(variable, 1), variable in group.unrolled).attach(op)
+        else:
+            _mark(op.body.block, group, groups, variables)

@@ -1,0 +1,152 @@
+"""Decides how each result is stored, and in deterministic mode takes the races out of scatters."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import SSAValue
+
+from kcompile.backends.cuda.attributes import Store
+from kcompile.backends.cuda.schedule.site import Site
+from kcompile.dialects import loops, sizes
+from kcompile.dialects.accesses import ravel, unravel
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType
+from kcompile.nests import build
+from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
+from kcompile.nests.rewriting import substitute
+from kcompile.nests.scalars import Fold, Scan, Var, at_line, raises, walk
+
+_SHARED_BYTES = 32 << 10  # of the 48 KiB that a block may have without asking
+# Each block clears and flushes a whole copy, which pays only if many more updates than that go into it.
+_UPDATES_PER_ELEMENT = 256
+
+
+def fill_starts(site: Site, nest: Nest) -> None:
+    """A GPU cannot wait for all its threads inside a kernel, so a result that starts as a number is filled before."""
+
+    def filled(result: Result) -> Result:
+        assert result.init is not None and not isinstance(result.init, SSAValue)
+        value = build.constant(result.init, result.type.dtype)
+        return tabulate(result.type, lambda at: value)
+
+    pending = []
+    for position, result in enumerate(nest.results):
+        if result.init is not None and not isinstance(result.init, SSAValue) and 0 not in result.type.shape:
+            if result.updates:
+                pending.append(result)
+            else:
+                nest.results[position] = filled(result)
+    if pending:
+        for result, tensor in zip(pending, site.emit(*map(filled, pending)), strict=True):
+            result.init = tensor
+
+
+def _reaches_each_once(update: Update) -> bool:
+    """Whether every loop has a coordinate to itself."""
+    own = {v for at in update.coordinates for v in update.loops if sizes.free(at) == {v} and sizes.slope(at, v)}
+    return own == set(update.loops)
+
+
+def is_contended(result: Result) -> bool:
+    if result.combiner == "set":
+        return any(update.is_scatter and not _reaches_each_once(update) for update in result.updates)
+    return len(result.updates) > 1 or not all(map(_reaches_each_once, result.updates))
+
+
+def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[list[Store], dict[int, int]]:
+    """Also gives the size of each copy in shared memory."""
+    stores, copies, room = [], {}, _SHARED_BYTES
+    for target, result in enumerate(nest.results):
+        numel, dtype = result.type.numel, result.type.dtype
+        capacity = numel if isinstance(numel, int) else max(2 * site.estimate(numel), 1024)
+        updates = sum(site.count(update.loops) for update in result.updates)
+        if result in exclusive or not is_contended(result):
+            stores.append(Store.PLAIN)
+        elif result.combiner == "set":
+            stores.append(Store.RACING)
+        elif numel == 1 and not dtype.is_half:
+            stores.append(Store.TOTAL)
+        elif dtype.itemsize < 4:
+            stores.append(Store.ATOMIC)
+        elif 0 < capacity * dtype.itemsize <= room and updates >= _UPDATES_PER_ELEMENT * max(site.estimate(numel), 4):
+            stores.append(Store.SHARED)
+            copies[target] = capacity
+            room -= capacity * dtype.itemsize
+        else:
+            stores.append(Store.ATOMIC)
+    return stores, copies
+
+
+def make_repeatable(site: Site, nest: Nest) -> set[Result]:
+    """Rewrites the results that depend on the order of threads. Returns those that are then stored by one thread."""
+    exclusive = set()
+    for result in filter(is_contended, nest.results):
+        if result.combiner == "set":
+            result.updates = [_last_only(site, result, update) for update in result.updates]
+            exclusive.add(result)
+        elif result.type.dtype.is_float and result.combiner in ("add", "mul"):
+            *earlier, last = result.updates
+            for update in earlier:
+                (result.init,) = site.emit(replace(result, updates=[_gathered(site, result, update)]))
+            result.updates = [_gathered(site, result, last)]
+    return exclusive
+
+
+def _last_only(site: Site, result: Result, update: Update) -> Update:
+    """A kernel before this one finds the last iteration that reaches each element."""
+    with at_line(update.line):
+        turn = build.index(ravel(update.loops, [variable.extent for variable in update.loops]))
+        type = site.temporary(DType.I64, result.type.shape)
+        (winners,) = site.emit(Result(type, [replace(update, value=turn)], "max", -1))
+        wins = build.apply("eq", build.read(winners, update.coordinates, update.mask), turn)
+        return replace(update, mask=update.mask & wins)
+
+
+def _gathered(site: Site, result: Result, update: Update) -> Update:
+    """Sorts the iterations by the element that they reach, so that each element can fold its own.
+
+    A loop that only copies itself into a coordinate, like the features of a graph's messages, stays out of the sort.
+    """
+    shape, coordinates = result.type.shape, update.coordinates
+
+    def passes_through(dimension: int) -> bool:
+        at, others = coordinates[dimension], coordinates[:dimension] + coordinates[dimension + 1 :]
+        is_whole = isinstance(at, Var) and at.extent == shape[dimension]
+        return is_whole and at not in update.mask.free.union(*map(sizes.free, others))
+
+    keyed = [dimension for dimension in range(len(shape)) if not passes_through(dimension)]
+    sorted_loops = tuple(
+        v for v in update.loops if v not in {coordinates[d] for d in range(len(shape)) if d not in keyed}
+    )
+    extents, keyed_shape = [variable.extent for variable in sorted_loops], [shape[dimension] for dimension in keyed]
+    count, groups = sizes.product(extents), sizes.product(keyed_shape)
+    with at_line(update.line):
+        key = build.select(
+            update.mask, build.index(ravel([coordinates[d] for d in keyed], keyed_shape)), build.index(groups)
+        )
+        keys = Result(site.temporary(DType.I64, [count]), [Update(sorted_loops, (ravel(sorted_loops, extents),), key)])
+        value, needs = update.value, walk(update.value)
+        if any(isinstance(node, Fold | Scan) or raises(node) for node in needs):
+            # Sorted order would repeat the folds, break the scans, and skip the checks of masked iterations.
+            type = site.temporary(value.dtype, (variable.extent for variable in update.loops))
+            key_tensor, values = site.emit(keys, Result(type, [Update(update.loops, update.loops, value)]))
+            value = build.read(values, update.loops)
+        else:
+            (key_tensor,) = site.emit(keys)
+        types = [site.temporary(DType.I64, [groups + 2]), keys.type]  # the last group holds what is masked
+        sort = loops.GroupOp.create(operands=[key_tensor], result_types=types, properties={"mode": StringAttr("raise")})
+        sort.location = site.op.location
+        offsets, order = site.insert(sort)
+
+        elements, place = variables(keyed_shape), Var(count)
+        group = ravel(elements, keyed_shape)
+        start, stop = (build.bound(build.read(offsets, [group + k]), count + 1, "given") for k in (0, 1))
+        iteration = unravel(build.bound(build.read(order, [place]), count, "given"), extents)
+        term = substitute(value, dict(zip(sorted_loops, iteration, strict=True)))
+        wide = DType.F32 if value.dtype.is_half else value.dtype
+        total = build.cast(build.fold(result.combiner, place, build.cast(term, wide), start, stop), value.dtype)
+        chosen: dict[int, Size] = dict(zip(keyed, elements, strict=True))
+        at = tuple(chosen.get(dimension, coordinates[dimension]) for dimension in range(len(shape)))
+        return Update(tuple(v for v in at if isinstance(v, Var)), at, total, build.non_negative(stop - start - 1))

@@ -1,0 +1,61 @@
+"""The place in the program where one nest is being scheduled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.ir import Operation, SSAValue
+
+from kcompile.dialects import sizes
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType, TensorType
+from kcompile.nests.nest import Nest, Result
+from kcompile.nests.scalars import Fold, Var, bounds_in
+
+# An H100 holds 270,000 threads. About an eighth of that, with 16-byte loads in flight, is needed to use its bandwidth.
+ENOUGH_THREADS = 1 << 15
+
+
+@dataclass
+class Site:
+    op: Operation
+    device: str
+    hints: Mapping[str, int]
+    deterministic: bool
+    schedule: Callable[[Site, Nest], Sequence[SSAValue]]
+    settled: set[Var] = field(default_factory=set)  # variables of folds that come from cutting one up
+    lengths: dict[Var, int] = field(default_factory=dict)  # the usual lengths of the ragged ones among them
+
+    def emit(self, *results: Result) -> Sequence[SSAValue]:
+        """Schedules a further nest, to run before this one."""
+        return self.schedule(self, Nest(list(results)))
+
+    def insert(self, op: Operation) -> Sequence[SSAValue]:
+        assert self.op.parent is not None
+        self.op.parent.insert_op_before(op, self.op)
+        return op.results
+
+    def temporary(self, dtype: DType, shape: Iterable[Size]) -> TensorType:
+        return TensorType.of(dtype, list(shape), self.device)
+
+    def estimate(self, size: Size) -> int:
+        return sizes.estimate(size, self.hints)
+
+    def count(self, variables: Iterable[object]) -> int:
+        """About how many iterations these loops make together."""
+        return math.prod(self.estimate(variable.extent) for variable in variables if isinstance(variable, Var))
+
+    def length(self, fold: Fold) -> int:
+        """About how many iterations the fold makes. Rows with loaded limits are taken to share the extent out."""
+        if fold.variable in self.lengths:
+            return self.lengths[fold.variable]
+        if bounds_in(fold.start, fold.stop):
+            rows = self.count(sizes.free(fold.start) | sizes.free(fold.stop))
+            return max(1, self.estimate(fold.variable.extent) // max(rows, 1))
+        return max(1, self.estimate(fold.stop - fold.start))
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,171 @@
+"""Decides, for updates that share their outermost loop, which loops go over the grid and which over a team's lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kcompile.backends.cuda import alignment
+from kcompile.backends.cuda.attributes import WARP
+from kcompile.backends.cuda.schedule import folds, traffic
+from kcompile.backends.cuda.schedule.site import ENOUGH_THREADS, Site, power_of_two
+from kcompile.dialects import sizes
+from kcompile.dialects.accesses import unravel
+from kcompile.nests.nest import Nest, Update
+from kcompile.nests.rewriting import Rewrite
+from kcompile.nests.scalars import Bound, Fold, Node, Read, Scan, Var
+
+LARGEST_TEAM = 512  # which leaves each thread 128 registers
+STEPS = 4  # vectors for each lane of a team: enough to keep loads in flight, few enough to keep a row in registers
+_LONG = 32  # steps of one thread beyond which more threads are worth another kernel
+
+
+def groups(nest: Nest) -> list[list[Update]]:
+    found: dict[Var, list[Update]] = {}
+    for update in nest.updates:
+        if update.loops:
+            found.setdefault(update.loops[0], []).append(update)
+    return list(found.values())
+
+
+def change(nest: Nest, changed: dict[Update, list[Update]]) -> None:
+    nest.transform(lambda update: changed.get(update, [update]))
+
+
+def unroll_tiny_loops(nest: Nest) -> None:
+    """Writes out an innermost loop such as that over x, y and z, if its iterations share work."""
+    changed = {}
+    for update in nest.updates:
+        if len(update.loops) < 2 or not folds.is_tiny(last := update.loops[-1]) or not isinstance(last.extent, int):
+            continue
+        nodes = traffic.nodes_of([update])
+        shares = any(isinstance(node, Read | Bound) and node.free and last not in node.free for node in nodes)
+        if shares and not any(isinstance(node, Scan) and last in node.free for node in nodes):
+            changed[update] = [Rewrite({last: k}).update(update, update.loops[:-1]) for k in range(last.extent)]
+    change(nest, changed)
+
+
+def _common_loops(updates: Sequence[Update]) -> list[Var]:
+    common = []
+    for variables in zip(*(update.loops for update in updates), strict=False):
+        if len(set(variables)) > 1:
+            break
+        common.append(variables[0])
+    return common
+
+
+@dataclass
+class Layout:
+    """`rows` go over the grid, the slowest first. The loops of `lanes` are those that a team should share."""
+
+    site: Site
+    nest: Nest
+    updates: list[Update]
+    rows: list[Var] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.nodes = traffic.nodes_of(self.updates)
+        self.accesses = traffic.accesses(self.nest, self.updates)
+        self.votes = traffic.votes(self.site, self.accesses)
+        self.folds = [fold for fold in folds.outer_folds(self.updates) if fold.free]
+        self.scanned = {node.variable for node in self.nodes if isinstance(node, Scan)}
+        self.rows = self.rows or self.choose_rows()
+        self.lengths = self.inner_lengths()
+        self.lanes = self.choose_lanes()
+
+    def choose_rows(self) -> list[Var]:
+        """The shared loops, but for those across which a scan runs or the result of a fold is used."""
+        rows = _common_loops(self.updates)
+        if self.scanned:
+            return rows[: min((rows.index(v) for v in self.scanned if v in rows), default=len(rows))]
+        for fold in self.folds:
+            if fold.free < set(rows):
+                rows = [variable for variable in rows if variable in fold.free]
+        return self.by_speed(rows)
+
+    def by_speed(self, variables: Iterable[Var]) -> list[Var]:
+        """In the order of the largest access's strides, with the loop that coalesces the most bytes last."""
+        ordered = list(variables)
+        whole = [
+            access for access in self.accesses if all(traffic.stride(self.site, access.offset, v) for v in ordered)
+        ]
+        if whole and len(ordered) > 1:
+            leading = max(whole, key=lambda access: access.is_store)
+            ordered.sort(key=lambda variable: -traffic.stride(self.site, leading.offset, variable))
+        fastest = max(reversed(ordered), key=self.votes.__getitem__, default=None)
+        return sorted(ordered, key=lambda variable: variable is fastest)
+
+    def inner_lengths(self) -> dict[Var, int]:
+        lengths = {
+            v: self.site.estimate(v.extent) for update in self.updates for v in update.loops if v not in self.rows
+        }
+        inner = [node for node in self.nodes if isinstance(node, Fold) and node.free and node.variable not in self.rows]
+        return lengths | {fold.variable: self.site.length(fold) for fold in inner}
+
+    def inside(self, variable: Var) -> set[Var]:
+        found = {node.variable for node in self.nodes if isinstance(node, Fold) and variable in node.free}
+        for update in self.updates:
+            if variable in update.loops:
+                found.update(update.loops[update.loops.index(variable) + 1 :])
+        return found & self.lengths.keys()
+
+    def choose_lanes(self) -> set[Var]:
+        """None where neighbouring rows are neighbours in memory, and there are enough of them to fill a sector."""
+        across = self.votes[self.rows[-1]] if self.rows and self.site.count(self.rows[-1:]) >= 8 else 0
+        is_few = self.site.count(self.rows) < WARP
+        if self.rows and sum(self.votes[variable] for variable in self.lengths) <= across and not is_few:
+            return set()
+        return {v for v in self.lengths if all(self.votes[v] >= self.votes[other] for other in self.inside(v))}
+
+    def team(self, widths: dict[Var, int]) -> int:
+        """A power of two: a lane for each vector of a short row, and `STEPS` vectors for each lane of a long one."""
+        if not self.lanes:
+            return 1
+        leading = max(sorted(self.lanes, key=lambda v: v.order), key=lambda v: (self.votes[v], self.lengths[v]))
+        vectors = -(-self.lengths[leading] // widths.get(leading, 1))
+        team = min(power_of_two(vectors), max(WARP, power_of_two(-(-vectors // STEPS))))
+        while team < vectors and team * self.site.count(self.rows) < ENOUGH_THREADS:
+            team *= 2
+        return min(team, LARGEST_TEAM)
+
+    def starvation(self) -> int:
+        """How many times more threads the group could use; 1 if it has enough, or if each has little to do."""
+        width = alignment.VECTOR_BYTES // 4
+        team = self.team(dict.fromkeys(self.lanes, width))
+        threads = max(self.site.count(self.rows) * team // (1 if self.lanes else width), 1)
+        inner = (self.site.count(set(update.loops) - set(self.rows)) for update in self.updates)
+        folded = (folds.work(self.site, fold) * self.site.count(fold.free - set(self.rows)) for fold in self.folds)
+        steps = max(*inner, *folded, 1) // (team * width if self.lanes else 1)
+        return max(1, min(ENOUGH_THREADS // threads, steps // STEPS)) if steps > _LONG else 1
+
+    def separate(self) -> bool:
+        """Gives updates with different loops different outermost ones, so that all their loops can be rows."""
+        if self.folds or self.scanned or len({update.loops for update in self.updates}) == 1:
+            return False
+        fresh = {update.loops: tuple(Var(v.extent) for v in update.loops) for update in self.updates}
+        rewrites = {old: Rewrite(dict(zip(old, new, strict=True))) for old, new in fresh.items()}
+        change(self.nest, {u: [rewrites[u.loops].update(u, fresh[u.loops])] for u in self.updates})
+        return True
+
+    def flatten(self) -> tuple[Var, list[Update]]:
+        """Makes one loop of the rows, and one of each plain run of inner loops. Returns the first, and the updates."""
+        grid = Var(sizes.product(variable.extent for variable in self.rows))
+        values = dict(zip(self.rows, unravel(grid, [variable.extent for variable in self.rows]), strict=True))
+        inner = {update: tuple(v for v in update.loops if v not in self.rows) for update in self.updates}
+        joined: dict[tuple[Var, ...], tuple[tuple[Var, ...], Rewrite]] = {}
+        for loops in dict.fromkeys(inner.values()):
+            shared = any(other[:1] == loops[:1] and other != loops for other in inner.values())
+            if len(loops) < 2 or shared or self.scanned or any(_needs_some(fold, loops) for fold in self.folds):
+                joined[loops] = loops, Rewrite(values)
+                continue
+            ordered = self.by_speed(loops)
+            extents = [variable.extent for variable in ordered]
+            flat = Var(sizes.product(extents))
+            joined[loops] = (flat,), Rewrite(values | dict(zip(ordered, unravel(flat, extents), strict=True)))
+        changed = {u: [joined[loops][1].update(u, (grid, *joined[loops][0]))] for u, loops in inner.items()}
+        change(self.nest, changed)
+        return grid, [update for (update,) in changed.values()]
+
+
+def _needs_some(node: Node, loops: Sequence[Var]) -> bool:
+    return 0 < len(node.free & set(loops)) < len(loops)

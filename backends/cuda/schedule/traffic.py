@@ -1,0 +1,141 @@
+"""What a nest's accesses say about its loops: which run along memory, and which can take 16 bytes at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kcompile.backends.cuda import alignment
+from kcompile.backends.cuda.schedule.site import Site
+from kcompile.dialects import sizes
+from kcompile.dialects.sizes import Atom, Size, Symbol
+from kcompile.dialects.types import type_of
+from kcompile.nests.nest import Nest, Update
+from kcompile.nests.scalars import Node, NonNegative, Read, Scan, Var, While, bounds_in, walk
+
+
+class Access(NamedTuple):
+    tensor: object
+    itemsize: int
+    offset: Size
+    mask: Node
+    is_store: bool
+
+
+def nodes_of(updates: Sequence[Update]) -> list[Node]:
+    return walk(*(root for update in updates for root in update.roots))
+
+
+def accesses(nest: Nest, updates: Sequence[Update]) -> list[Access]:
+    found = [
+        Access(read.tensor, read.dtype.itemsize, type_of(read.tensor).offset(read.coordinates), read.mask, False)
+        for read in nodes_of(updates)
+        if isinstance(read, Read)
+    ]
+    for result in nest.results:
+        for update in result.updates:
+            if update in updates:
+                offset = result.type.offset(update.coordinates)
+                found.append(Access(result, result.type.dtype.itemsize, offset, update.mask, True))
+    return found
+
+
+def _put(size: Size, variable: Var, value: Size) -> Size:
+    return sizes.substitute(size, lambda atom: value if atom is variable else atom)
+
+
+def stride(site: Site, offset: Size, variable: Var) -> int:
+    """How far an offset moves in the variable's first step, leaving aside what data does to it."""
+    return abs(site.estimate(_put(offset, variable, 1)) - site.estimate(offset))
+
+
+def votes(site: Site, found: Sequence[Access]) -> Counter[Var]:
+    """For each loop, the bytes that are coalesced if neighbouring threads take neighbouring iterations of it."""
+    tally: Counter[Var] = Counter()
+    for access in found:
+        variables = sorted((v for v in sizes.free(access.offset) if isinstance(v, Var)), key=lambda v: v.order)
+        strides = {variable: step for variable in variables if (step := stride(site, access.offset, variable))}
+        if strides:
+            fastest = min(strides, key=strides.__getitem__)
+            # Only a load has a cache to make up for it, so where the two disagree the store decides.
+            weight = site.count(variables) * access.itemsize * (3 if access.is_store else 2)
+            tally[fastest] += weight if strides[fastest] * access.itemsize <= 32 else 1
+    return tally
+
+
+class _Vector:
+    """The iterations of a loop that one thread would take together."""
+
+    def __init__(self, variable: Var, width: int, multiples: Mapping[str, int]) -> None:
+        self.variable, self.width, self.multiples = variable, width, multiples
+        self.extent = self.scaled(variable.extent)
+        self.first = Var(self.extent // width) * width
+
+    def scaled(self, size: Size) -> Size:
+        def scale(atom: Atom) -> Size:
+            return atom * self.multiples.get(atom.name, 1) if isinstance(atom, Symbol) else atom
+
+        return sizes.substitute(size, scale)
+
+    def across(self, size: Size) -> list[Size]:
+        size = self.scaled(size)
+        return [_put(size, self.variable, self.first + k) for k in range(self.width)]
+
+    def is_uniform(self, *roots: Node) -> bool:
+        for node in walk(*roots):
+            for size in node.expressions if self.variable in node.free else ():
+                values = self.across(size)
+                if len(set(map(alignment.reduced_margin, values) if isinstance(node, NonNegative) else values)) > 1:
+                    return False
+        return True
+
+    def suits(self, found: Sequence[Access]) -> bool:
+        """Whether every access is to one element, or to places that data picks, or to whole aligned vectors."""
+        groups: dict[tuple[object, Node, Size, int], set[int]] = {}
+        for access in found:
+            offsets = self.across(access.offset)
+            if len(set(offsets)) == 1 or not self.is_uniform(*bounds_in(access.offset)):
+                continue
+            if not self.is_uniform(access.mask):
+                return False
+            for base, constant in map(alignment.split_constant, offsets):
+                groups.setdefault((access.tensor, access.mask, base, access.itemsize), set()).add(constant)
+        return bool(groups) and all(
+            len(chunk) >= self.width
+            for (_, _, base, itemsize), constants in groups.items()
+            for chunk in alignment.chunks(base, constants, itemsize)
+        )
+
+
+def vector_width(
+    site: Site, variable: Var, nodes: Sequence[Node], found: Sequence[Access], multiples: dict[str, int], tail: bool
+) -> int:
+    """How many iterations a thread should take at a time. Adds to `multiples` what that assumes of size symbols.
+
+    With `tail`, the extent need not be a multiple of the width.
+    """
+    found = [access for access in found if variable in sizes.free(access.offset)]
+    in_order = any(isinstance(node, While) or (isinstance(node, Scan) and node.variable is variable) for node in nodes)
+    if in_order or not found:
+        return 1
+    # The widest type fills 16 bytes. Any more, and a warp's requests would each use a part of their sectors.
+    moving = [access.itemsize for access in found if stride(site, access.offset, variable)]
+    width = alignment.VECTOR_BYTES // max(moving, default=alignment.VECTOR_BYTES)
+    margins = [node.size for node in nodes if isinstance(node, NonNegative)]
+    symbols = sizes.symbols([variable.extent, *(access.offset for access in found), *margins])
+
+    def works(assumed: Mapping[str, int]) -> bool:
+        vector = _Vector(variable, width, multiples | dict(assumed))
+        return (tail or alignment.common_factor(vector.extent) % width == 0) and vector.suits(found)
+
+    while width > 1:
+        likely = {s.name: width for s in symbols if site.estimate(s) % width == 0 and multiples.get(s.name, 1) < width}
+        if site.estimate(variable.extent) >= width and works(likely):
+            for name in list(likely):
+                if works({other: width for other in likely if other != name}):
+                    del likely[name]
+            multiples |= likely
+            break
+        width //= 2
+    return width
