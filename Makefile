@@ -39,3 +39,11 @@ pytest: $(READY)
 # For example: make bench ARGS="irregular --peers eager --no-backward"
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m benchmark $(ARGS)
+
+# For a machine with a GPU and no network, so it installs nothing: it uses .venv if that has a CUDA torch, else $(PYTHON).
+.PHONY: gpu-check
+gpu-check:
+	rm -rf build/linked && mkdir -p build/linked/kcompile
+	cd build/linked/kcompile && ln -s ../../../compiler/* ../../../dialects ../../../backends .
+	python=$(BIN)/python; $$python -c 'import torch; assert torch.version.cuda' 2>/dev/null || python=$(PYTHON); \
+	PYTHONPATH="$(CURDIR)/build/linked:$(CURDIR)/examples" $$python tests/gpu_check.py
