@@ -37,7 +37,7 @@ class Device:
 
 
 class Arguments(NamedTuple):
-    """Each value is None, a bool, int, float, complex or str, a size, one of the classes above, or a tuple of values."""
+    """Each value is None, a number, a str, a size, one of the classes above, or a tuple of values."""
 
     positional: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...] = ()

@@ -213,6 +213,19 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+def span(digits: Iterable[tuple[Size, Size]]) -> Size | None:
+    """The n such that digits, each a (step, count), reach every number below n once; None if there is none."""
+    left = list(digits)
+    reach: Size = 1
+    while left:
+        digit = next((digit for digit in left if digit[0] == reach), None)
+        if digit is None:
+            return None
+        left.remove(digit)
+        reach = reach * digit[1]
+    return reach
+
+
 def factors(size: Size) -> list[Atom]:
     """The atoms of the polynomial itself, each once."""
     return list(dict.fromkeys(atom for monomial in terms(size) for atom in monomial))

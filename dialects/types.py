@@ -197,6 +197,12 @@ class TensorType(Data[TensorFields], TypeAttribute):
     def numel(self) -> Size:
         return sizes.product(self.shape)
 
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        """Whether the elements fill their memory, each once, in some order of the dimensions."""
+        left = [(stride, size) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        return self.numel == 0 or sizes.span(left) is not None
+
     def offset(self, coordinates: Sequence[Size]) -> Size:
         """How many elements after the first one this element lies."""
         return sizes.recombine(sum(at * stride for at, stride in zip(coordinates, self.strides, strict=True)))

@@ -11,7 +11,7 @@ from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import Number
 from kcompile.dialects.types import TensorType
 from kcompile.nests import build
-from kcompile.nests.scalars import TRUE, Node, Place, Read, Var, bounds_in, current_line, walk
+from kcompile.nests.scalars import TRUE, Node, Place, Read, Scan, Var, bounds_in, current_line, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,17 @@ class Result:
     updates: list[Update]
     combiner: str = "set"
     init: SSAValue | Number | None = None
+
+    @property
+    def is_map(self) -> bool:
+        """Whether each element is one expression of its coordinates, which a reader could compute itself."""
+        if self.init is not None or len(self.updates) != 1 or self.updates[0].mask is not TRUE:
+            return False
+        (update,) = self.updates
+        varying = [at for at, size in zip(update.coordinates, self.type.shape, strict=True) if (at, size) != (0, 1)]
+        if len(varying) != len(update.loops) or set(varying) != set(update.loops):
+            return False
+        return not any(isinstance(node, Scan) for node in walk(update.value))
 
 
 @dataclass(eq=False)

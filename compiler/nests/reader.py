@@ -72,6 +72,7 @@ class _Reader:
                 variable = self.enter(op, around)
                 for total, combiner, value in zip(op.results, op.combiners, map(self.node, op.yielded), strict=True):
                     self.nodes[total] = build.fold(combiner.data, variable, value, *limits) if variable else value
+                    self.keep_effect(total, self.nodes[total], around)
             case loops.WhileOp():
                 carried = [Carried.new(dtype_of(start)) for start in op.operands]
                 self.nodes.update(zip(op.body.block.args, carried, strict=True))
@@ -80,20 +81,22 @@ class _Reader:
                 condition, *nexts = map(self.node, op.body.block.last_op.operands)
                 finals = build.repeat(carried, [*map(self.node, op.operands)], condition, nexts)
                 self.nodes.update(zip(op.results, finals, strict=True))
+                if not any(result.uses for result in op.results):
+                    self.keep_effect(op.results[0], finals[0], around)
             case scalars.BoundOp():
                 at = build.bound(self.node(op.operands[0]), op.size, op.mode.data, self.mask(op))
                 self.indices[op.result] = at
-                self.keep_effect(op, build.index(at), around)
+                self.keep_effect(op.results[0], build.index(at), around)
             case scalars.KeepOp():
                 self.rows[op.row.data] = self.node(op.value)
             case loops.YieldOp() | scalars.PrefetchOp():
                 pass
             case _:
                 self.nodes[op.results[0]] = self.scalar(op)
-                self.keep_effect(op, self.nodes[op.results[0]], around)
+                self.keep_effect(op.results[0], self.nodes[op.results[0]], around)
 
-    def keep_effect(self, op: Operation, value: Node, around: tuple[Var, ...]) -> None:
-        if not op.results[0].uses and any(map(raises, walk(value))):
+    def keep_effect(self, result: SSAValue, value: Node, around: tuple[Var, ...]) -> None:
+        if not result.uses and any(map(raises, walk(value))):
             self.nest.checks.append(Update(around, (), value))
 
     def scalar(self, op: Operation) -> Node:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 from kcompile.dialects import sizes
@@ -26,6 +27,11 @@ from kcompile.nests.scalars import (
     While,
     at_line,
 )
+
+
+def first_variable(extent: Size, taken: Container[Var]) -> Var:
+    """The variable of this extent with the lowest tag that is not taken."""
+    return next(variable for tag in itertools.count() if (variable := Var(extent, tag)) not in taken)
 
 
 class Rewrite:
@@ -120,8 +126,11 @@ class Rewrite:
 
     def _rebuild_fold(self, fold: Fold) -> Node:
         variable, inner = fold.variable, self
-        brought_in = [self.guard.free, *(sizes.free(new) for old, new in self.variables.items() if old in fold.free)]
-        if any(variable in free for free in brought_in):
+        taken = self.guard.free.union(*(sizes.free(self.variables.get(old, old)) for old in fold.free))
+        if self.hook is None:
+            # Folds that compute the same thing become the same node, and share a variable with loops beside them.
+            variable = first_variable(variable.extent, taken)
+        elif variable in taken:
             variable = Var(variable.extent)
         if variable is not fold.variable or variable in self.variables:
             inner = Rewrite({**self.variables, fold.variable: variable}, self.guard, self.hook)
@@ -135,6 +144,16 @@ class Rewrite:
 
 def substitute(node: Node, variables: Mapping[Var, Size]) -> Node:
     return Rewrite(variables)(node)
+
+
+def at_element(update: Update, coordinates: Sequence[Size], guard: Node = TRUE) -> Rewrite:
+    """What turns the update of a map into its element at `coordinates`."""
+    pairs = zip(update.coordinates, coordinates, strict=True)
+    return Rewrite({variable: at for variable, at in pairs if isinstance(variable, Var)}, guard)
+
+
+def element_of(update: Update, coordinates: Sequence[Size], guard: Node = TRUE) -> Node:
+    return at_element(update, coordinates, guard)(update.value)
 
 
 def guarded(node: Node, guard: Node) -> Node:

@@ -13,6 +13,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.rewriter import Rewriter
 
 from kcompile.dialects import loops, scalars, sizes
 from kcompile.dialects.sizes import Atom, Size, Slot
@@ -32,7 +33,9 @@ class Tuning:
     keeps: Callable[[Node, Var], bool] = lambda node, variable: False
     """Whether a later loop over the variable should recall the node from an earlier one, not compute it again."""
     prefetches: Callable[[Var, Sequence[Node]], Iterable[Read]] = lambda variable, roots: ()
-    """What to prefetch in the loop over the variable that computes these roots."""
+    """What to prefetch at the end of the loop over the variable that computes these roots."""
+    written: Callable[[loops.LoopOp, Var], None] = lambda op, variable: None
+    """Told of each loop and fold, with its variable."""
 
 
 @dataclass(eq=False)
@@ -105,6 +108,8 @@ class _Writer:
         scope.block.add_op(op)
         if body:
             scope.finished.append(body)
+            if isinstance(op, loops.LoopOp) and body.variable is not None:
+                self.tuning.written(op, body.variable)
         return op.results
 
     def updates(self, updates: list[tuple[int | None, Update]], scope: _Scope, depth: int) -> None:
@@ -124,8 +129,8 @@ class _Writer:
             body = scope.loop(variable)
             roots = [root for _, update in group for root in update.roots]
             self.hoist_folds(roots, body)
-            self.prefetch(body, roots)
             self.updates(group, body, depth + 1)
+            self.prefetch(body, roots)
             self.add(scope, loops.ForOp, group[0][1].line, body=body, at=SizesAttr((variable.extent,)))
         for target, update in here:
             if target is not None:
@@ -248,8 +253,9 @@ class _Writer:
         at, indices = self.expressions((fold.variable.extent, *limits), scope)
         body = scope.loop(fold.variable, not fold.is_ragged)
         self.hoist_folds([other.value for other in folds], body)
+        terms = [self.value(other.value, body) for other in folds]
         self.prefetch(body, [other.value for other in folds])
-        self.add(body, loops.YieldOp, fold.line, [self.value(other.value, body) for other in folds])
+        self.add(body, loops.YieldOp, fold.line, terms)
         types = [other.dtype.scalar_type for other in folds]
         combiners = ArrayAttr([_text(other.combiner) for other in folds])
         totals = self.add(scope, loops.FoldOp, fold.line, indices, types, body, at=at, combiners=combiners)
@@ -265,3 +271,11 @@ class _Writer:
             self.add(body, loops.YieldOp, loop.line, [self.value(node, body) for node in (loop.condition, *loop.nexts)])
             self.finals[loop, scope] = self.add(scope, loops.WhileOp, loop.line, starts, types, body)
         return self.finals[loop, scope]
+
+
+def replace_nest(old: loops.NestOp, nest: Nest, tuning: Tuning | None = None) -> loops.NestOp:
+    """Puts `nest` in the place of an op with the same results."""
+    new = write_nest(nest, tuning)
+    new.attributes.update(old.attributes)
+    Rewriter.replace_op(old, new)
+    return new

@@ -1,0 +1,31 @@
+"""The CPU backend: explicit vector code for this machine, run on torch's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.passes import ModulePass
+
+from kcompile.backend import Backend, Code
+from kcompile.backends.cpu.code import CpuCode
+from kcompile.backends.cpu.grouping import GroupScatters
+from kcompile.backends.cpu.schedule import ScheduleCpu
+from kcompile.host.kernels import Kernel
+
+
+class CpuBackend(Backend):
+    device_type = tensor_device_type = "cpu"
+    stages = ("llvm", "asm")
+
+    def before_fusion(self) -> Sequence[ModulePass]:
+        return [GroupScatters()]
+
+    def schedule(self) -> Sequence[ModulePass]:
+        return [ScheduleCpu()]
+
+    def generate(self, kernels: Sequence[Kernel]) -> Code:
+        return CpuCode(kernels)
+
+    @classmethod
+    def passes(cls) -> Sequence[type[ModulePass]]:
+        return [GroupScatters, ScheduleCpu]

@@ -1,0 +1,141 @@
+"""Turns a scatter of rows into a gather: sorts the index once, then folds each destination row in registers.
+
+    out[dst[e], f] += v[e, f]     becomes     offsets, order = group(dst)
+                                              out[n, f] = init[n, f] + sum(v[order[k], f] for k in group n)
+
+The result is a map: threads share it without conflicts, it is written once, and it fuses with what reads it. Scatters
+over one index share the sort. Rows are combined in their order in the index, as eager does on one thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from kcompile.dialects import loops, primitives, scalars, sizes
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType, TensorType
+from kcompile.host.kernels import hints_around, nests_in, runs_on
+from kcompile.nests import build
+from kcompile.nests.nest import Nest, Result, Update, tabulate
+from kcompile.nests.reader import read_nest
+from kcompile.nests.rewriting import Rewrite
+from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, Read, Var, at_line
+from kcompile.nests.writer import replace_nest, write_nest
+from kcompile.passes.inline_views import as_view
+
+# Sorting costs about 2 ns a key, which a row of two cache lines repays.
+_NARROWEST_ROW = 128
+# A destination that fits the first-level cache is cheaper to copy for each thread, and has too few rows to share out.
+_SMALLEST_DESTINATION = 32 << 10
+# Every destination row is visited, so most should have something coming.
+_MOST_ROWS_PER_KEY = 4
+
+
+class _Rows(NamedTuple):
+    """A scatter whose only data coordinate is `key`, in `dimension`, and depends on `edge` alone."""
+
+    update: Update
+    dimension: int
+    key: Bound
+    edge: Var
+
+
+@dataclass(frozen=True)
+class GroupScatters(ModulePass):
+    name = "cpu-group-scatters"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        groupings: dict[object, loops.GroupOp] = {}
+        for nest_op in nests_in(op):
+            if len(nest_op.results) != 1 or nest_op.combiners.data[0].data == "set" or not runs_on(nest_op, "cpu"):
+                continue
+            nest = read_nest(nest_op)
+            rows = _as_rows(nest.results[0])
+            if rows is None or not _pays(rows, nest.results[0], hints_around(nest_op)):
+                continue
+            with at_line(nest.line):
+                identity = nest_op.parent, rows.key
+                if identity not in groupings:
+                    groupings[identity] = _group(rows, nest_op)
+                replace_nest(nest_op, Nest([_gathered(rows, nest.results[0], groupings[identity])], nest.checks))
+
+
+def _as_rows(result: Result) -> _Rows | None:
+    if len(result.updates) != 1 or result.type.dtype not in primitives.ORDERED:
+        return None
+    (update,) = result.updates
+    keyed = [(dimension, at) for dimension, at in enumerate(update.coordinates) if isinstance(at, Coordinate)]
+    if len(keyed) != 1 or update.mask is not TRUE:
+        return None
+    dimension, key = keyed[0][0], keyed[0][1].bound
+    if len(key.free) != 1 or key.mask is not TRUE or key.mode not in scalars.RAISING_MODES:
+        return None
+    (edge,) = key.free
+    others = [
+        (at, size)
+        for number, (at, size) in enumerate(zip(update.coordinates, result.type.shape, strict=True))
+        if number != dimension and size != 1
+    ]
+    whole = all(isinstance(at, Var) and at.extent == size for at, size in others)
+    fits = whole and {edge, *(at for at, _ in others)} == set(update.loops) and len(others) + 1 == len(update.loops)
+    return _Rows(update, dimension, key, edge) if fits and key.size == result.type.shape[dimension] else None
+
+
+def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
+    type = result.type
+    row_bytes = sizes.estimate(type.strides[rows.dimension], hints) * type.dtype.itemsize
+    groups, keys = sizes.estimate(rows.key.size, hints), sizes.estimate(rows.edge.extent, hints)
+    is_large = groups * row_bytes >= _SMALLEST_DESTINATION and groups >= 64
+    return row_bytes >= _NARROWEST_ROW and is_large and groups <= _MOST_ROWS_PER_KEY * keys
+
+
+def _group(rows: _Rows, before: loops.NestOp) -> loops.GroupOp:
+    count, device = rows.edge.extent, "cpu"
+    value = rows.key.value
+    value = (
+        value.operands[0] if getattr(value, "function", "") == "cast" and isinstance(value.operands[0], Read) else value
+    )
+    keys = Result(TensorType.of(value.dtype, [count], device), [Update((rows.edge,), (rows.edge,), value)])
+    keys_op = as_view(keys.updates[0], keys.type) or write_nest(Nest([keys]))
+    dtype = DType.I32 if isinstance(count, int) and count < 1 << 31 else DType.I64
+    types = [TensorType.of(dtype, [size], device) for size in (rows.key.size + 1, count)]
+    group = loops.GroupOp.create(
+        operands=keys_op.results, result_types=types, properties={"mode": StringAttr(rows.key.mode)}
+    )
+    keys_op.location = group.location = before.location
+    group.attributes["reason"] = StringAttr("it sorts the index of a scatter, which then needs no atomics")
+    Rewriter.insert_op([keys_op, group], InsertPoint.before(before))
+    return group
+
+
+def _gathered(rows: _Rows, result: Result, group: loops.GroupOp) -> Result:
+    count = rows.edge.extent
+
+    def given(tensor: SSAValue, at: Size, limit: Size) -> Size:
+        return build.bound(build.read(tensor, [at]), limit, "given")
+
+    def element(at: tuple[Var, ...]) -> Node:
+        row, position = at[rows.dimension], Var(count)
+        start, stop = (given(group.offsets, row + extra, count + 1) for extra in (0, 1))
+        values = {old: new for old, new in zip(rows.update.coordinates, at, strict=True) if isinstance(old, Var)}
+        term = Rewrite({**values, rows.edge: given(group.order, position, count)})(rows.update.value)
+        total = build.fold(result.combiner, position, term, start, stop)
+        assert result.init is not None
+        init = (
+            build.read(result.init, at)
+            if isinstance(result.init, SSAValue)
+            else build.constant(result.init, total.dtype)
+        )
+        if init is build.constant(primitives.identity(result.combiner, total.dtype), total.dtype):
+            return total
+        return build.select(build.non_negative(stop - start - 1), build.apply(result.combiner, init, total), init)
+
+    return tabulate(result.type, element)

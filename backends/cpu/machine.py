@@ -1,0 +1,127 @@
+"""This machine's processor, and the way from LLVM IR to code that runs on it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+
+from kcompile import cache
+
+OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_libraries = itertools.count()
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: frozenset[str]
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has_masks else 32 if "avx2" in self.features else 16
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether any load or store can skip lanes at no cost."""
+        return {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= self.features
+
+    def target_machine(self) -> llvm.TargetMachine:
+        _initialise()
+        features = ",".join(f"+{feature}" for feature in sorted(self.features))
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def host() -> Processor:
+    _initialise()
+    try:
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:
+        features = frozenset()
+    # A virtual machine may hide features that the processor's name implies, so the name only tunes.
+    return Processor(llvm.get_process_triple(), "", features)
+
+
+@functools.cache
+def openmp() -> dict[str, int]:
+    """The addresses of torch's OpenMP functions. Without them, kernels run on the calling thread."""
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        return {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in OPENMP}
+    except (OSError, AttributeError):
+        return {}
+
+
+def function_attributes(processor: Processor) -> str:
+    tuning = f' "tune-cpu"="{llvm.get_host_cpu_name()}"' if processor is host() else ""
+    width = 8 * processor.vector_bytes
+    return f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"{tuning}'
+
+
+@functools.cache
+def _machine(processor: Processor) -> llvm.TargetMachine:
+    return processor.target_machine()
+
+
+def _optimised(text: str, processor: Processor) -> llvm.ModuleRef:
+    """The loops are vectorised, hoisted and unrolled already, so LLVM is asked only to tidy up."""
+    machine = _machine(processor)
+    module = llvm.parse_assembly(
+        f'target triple = "{processor.triple}"\ntarget datalayout = "{machine.target_data}"\n{text}'
+    )
+    module.verify()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, builder)
+    return module
+
+
+def assembly(text: str, processor: Processor) -> str:
+    with _lock:
+        return str(_machine(processor).emit_assembly(_optimised(text, processor)))
+
+
+def machine_code(text: str, processor: Processor) -> bytes:
+    def make() -> bytes:
+        with _lock:
+            return bytes(_machine(processor).emit_object(_optimised(text, processor)))
+
+    identity = (str(llvm.llvm_version_info), processor.triple, processor.name, *sorted(processor.features))
+    return cache.cached(cache.key("object", text, *identity), make)
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(host().target_machine(), use_jit_link=True)
+
+
+def link(code: bytes, symbols: Sequence[str]) -> Any:
+    """Maps each symbol to its address. The code stays in memory for as long as the mapping lives."""
+    with _lock:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in openmp().items():
+            builder.import_symbol(name, address)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        return builder.link(_linker(), f"kcompile{next(_libraries)}")

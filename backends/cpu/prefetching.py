@@ -1,0 +1,90 @@
+"""Asks for gathered rows some iterations before they are needed: the processor cannot guess where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from kcompile.dialects import sizes
+from kcompile.dialects.types import type_of
+from kcompile.nests import build
+from kcompile.nests.nest import Nest
+from kcompile.nests.rewriting import Rewrite
+from kcompile.nests.scalars import (
+    TRUE,
+    Apply,
+    Bound,
+    Constant,
+    Coordinate,
+    Fold,
+    Index,
+    Node,
+    NonNegative,
+    Read,
+    Var,
+    bounds_in,
+    walk,
+)
+
+# Measured on rows of 256 bytes: 8 iterations hide a miss to memory, and more than 16 gain nothing.
+_DISTANCE = 10
+# A smaller tensor stays in the second-level cache.
+_SMALLEST_TENSOR = 1 << 20
+# The processor follows a longer row by itself.
+_MOST_LINES = 8
+_LONGEST_ADDRESS = 24
+
+
+class _Ahead(Rewrite):
+    """The same address in a later iteration, which raises nothing: that iteration will."""
+
+    def _rebuild(self, node: Node) -> Node:
+        if isinstance(node, Bound) and node.mode != "given":
+            at = build.bound(self(node.value), node.size, "clamp")
+            return at.bound if isinstance(at, Coordinate) else build.index(at)
+        return super()._rebuild(node)
+
+
+class Prefetcher:
+    def __init__(self, nest: Nest, hints: Mapping[str, int]) -> None:
+        self.hints = hints
+        self.loops = {loop for update in nest.updates for loop in update.loops}
+        self.inside = {
+            loop: set(update.loops[depth + 1 :]) for update in nest.updates for depth, loop in enumerate(update.loops)
+        }
+        self.has_rows = len(self.loops) > 1 or any(isinstance(node, Fold) for node in nest.nodes())
+
+    def __call__(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
+        if not self.has_rows or sizes.estimate(variable.extent, self.hints) < 16 * _DISTANCE:
+            return
+        nodes = walk(*roots)
+        inner = {node.variable for node in nodes if isinstance(node, Fold)} | self.inside.get(variable, set())
+        gathers = [node for node in nodes if isinstance(node, Read) and self.is_worth_it(node, variable, inner)]
+        rows = [read for read in gathers if not bounds_in(*read.coordinates[-1:])]
+        if not rows:
+            return
+        # A read that another one's address needs is fetched twice as early.
+        early = {node for read in rows for node in walk(*read.operands)}
+        seen: set[Node] = set()
+        for read in gathers:
+            later = sizes.minimum(variable + _DISTANCE * (2 if read in early else 1), variable.extent - 1)
+            type, along = type_of(read.tensor), [loop for loop in inner if loop in read.free]
+            step = 64 // type.dtype.itemsize
+            first = _Ahead({variable: later, **dict.fromkeys(along, 0)})
+            *row, column = map(first.size, read.coordinates)
+            span = sizes.estimate(sizes.product(loop.extent for loop in along), self.hints)
+            for line in range(min(-(-span // step), _MOST_LINES)):
+                # A prefetch may point anywhere, so a row is walked through its last coordinate.
+                ahead = build.read(read.tensor, [*row, column + line * step])
+                if isinstance(ahead, Read) and ahead not in seen:
+                    seen.add(ahead)
+                    yield ahead
+
+    def is_worth_it(self, read: Read, variable: Var, inner: set[Var]) -> bool:
+        type, bounds = type_of(read.tensor), bounds_in(*read.coordinates)
+        if not any(variable in bound.free for bound in bounds) or any(bound.free & inner for bound in bounds):
+            return False
+        address = walk(*bounds)
+        is_plain = all(isinstance(node, Read | Bound | Apply | Constant | Index | NonNegative) for node in address)
+        is_unmasked = all(node.mask is TRUE for node in address if isinstance(node, Bound))
+        is_large = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize >= _SMALLEST_TENSOR
+        return is_plain and is_unmasked and is_large and type.strides[-1] == 1 and len(address) <= _LONGEST_ADDRESS

@@ -1,0 +1,174 @@
+"""Shapes each nest's loops for the processor, and marks which run in lanes and which on threads.
+
+Loops are split where a concatenation or a border changes, short ones are unrolled, and neighbours that walk memory as
+one are merged. Expensive values that a later pass over a row needs again are kept, and gathered rows are prefetched.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from kcompile.backends.cpu import machine, sharing, vectorising
+from kcompile.backends.cpu.prefetching import Prefetcher
+from kcompile.dialects import launches, loops, sizes
+from kcompile.dialects.primitives import PRIMITIVES
+from kcompile.host.kernels import hints_around, runs_on
+from kcompile.nests import transforms
+from kcompile.nests.nest import Nest, Update
+from kcompile.nests.reader import read_nest
+from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var, bounds_in, walk
+from kcompile.nests.writer import Tuning, write_nest
+
+# Loops this short are always unrolled; up to the second length, if that comes out cheaper.
+_SHORT, _SHORTISH = 4, 9
+_MOST_UNROLLED_NODES = 1500
+# Kept rows live on the stack, and should stay in the second-level cache.
+_KEPT_BYTES = 256 << 10
+_WORTH_KEEPING = 8
+# A loop shorter than this is merged with the one inside it, so that threads get even shares.
+_ENOUGH_TO_SHARE = 256
+
+
+@dataclass(frozen=True)
+class ScheduleCpu(ModulePass):
+    name = "cpu-schedule"
+
+    vector_bytes: int | None = None
+    """The default is this machine's."""
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        width = self.vector_bytes or machine.host().vector_bytes
+        for launch in [inner for inner in op.walk() if isinstance(inner, launches.LaunchOp)]:
+            kernel, hints = launch.kernel, hints_around(launch)
+            if not runs_on(kernel, "cpu"):
+                continue
+            if isinstance(kernel, loops.NestOp):
+                candidates = [_written(nest, hints) for nest in _shapes(read_nest(kernel), hints)]
+                costs = [vectorising.choose_lanes(candidate, hints, width) for candidate in candidates]
+                Rewriter.replace_op(kernel, candidates.pop(costs.index(min(costs))))
+                for rejected in candidates:
+                    rejected.erase()
+                assert isinstance(scheduled := launch.kernel, loops.NestOp)
+                sharing.share_nest(scheduled, hints, min(costs))
+            elif isinstance(kernel, loops.GroupOp):
+                sharing.share_sort(kernel)
+
+
+def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
+    """The ways to shape the loops that are worth costing."""
+    transforms.split_at_masks(nest)
+    _merge_loops(nest)
+    extents = [loop.extent for update in nest.updates for loop in update.loops]
+    extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]
+    shortish = any(isinstance(extent, int) and _SHORT < extent <= _SHORTISH for extent in extents)
+    for longest in (_SHORT, _SHORTISH) if shortish else (_SHORT,):
+        shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
+        _unroll(shaped, longest)
+        _merge_loops(shaped)
+        _merge_outer_loops(shaped, hints)
+        yield shaped
+
+
+def _unroll(nest: Nest, longest: int) -> None:
+    def fold(node: Fold) -> Node | None:
+        extent = node.variable.extent
+        is_short = isinstance(extent, int) and extent <= longest and not node.is_ragged
+        return transforms.unrolled_fold(node) if is_short and extent * len(walk(node)) <= _MOST_UNROLLED_NODES else None  # type: ignore[operator]
+
+    transforms.rewrite_folds(nest, fold)
+    nodes = nest.nodes()
+    if any(isinstance(node, Scan) for node in nodes):
+        return
+    overwrites = any(
+        update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates
+    )
+    # Whether a loop is unrolled depends on the loops alone, so that updates which shared an iteration still do.
+    chosen: dict[tuple[Var, ...], list[Var]] = {}
+    for order in {update.loops for update in nest.updates}:
+        chosen[order], copies = [], 1
+        for loop in reversed(order[1:]):
+            varying = sum(loop in node.free for node in nodes)
+            if isinstance(loop.extent, int) and 0 < loop.extent <= longest:
+                if copies * loop.extent <= 32 and copies * loop.extent * varying <= _MOST_UNROLLED_NODES:
+                    copies *= loop.extent
+                    chosen[order].append(loop)
+                    continue
+            if overwrites or longest <= _SHORT:
+                break
+    transforms.unroll_loops(nest, lambda update, loop: loop in chosen[update.loops])
+
+
+def _neighbours(nest: Nest) -> Iterator[tuple[Var, Var, list[Update]]]:
+    """Pairs of loops, one right inside the other, that every update has both or neither of."""
+    updates = list(nest.updates)
+    for outer, inner in dict.fromkeys(
+        pair for update in updates for pair in zip(update.loops, update.loops[1:], strict=False)
+    ):
+        users = [update for update in updates if outer in update.loops or inner in update.loops]
+        if all((outer, inner) in zip(update.loops, update.loops[1:], strict=False) for update in users):
+            if not any(transforms.scanned(update) & {outer, inner} for update in users):
+                yield outer, inner, users
+
+
+def _merge(nest: Nest, outer: Var, inner: Var) -> None:
+    transforms.rewrite_nest(
+        nest, lambda update: [transforms.merged(update, outer, inner) if outer in update.loops else None]
+    )
+
+
+def _merge_loops(nest: Nest) -> None:
+    """Merges loops that appear only as `outer * extent + inner`."""
+    for outer, inner, users in _neighbours(nest):
+        stored = [r.type.offset(update.coordinates) for r in nest.results for update in r.updates if update in users]
+        for size in (*stored, *transforms.expressions(users)):
+            steps = sizes.slope(size, outer), sizes.slope(size, inner)
+            if steps[1] is None or steps[0] != steps[1] * inner.extent:
+                break
+        else:
+            if not any(isinstance(node, Fold) and node.variable in (outer, inner) for node in nest.nodes()):
+                _merge(nest, outer, inner)
+                _merge_loops(nest)
+                return
+
+
+def _merge_outer_loops(nest: Nest, hints: Mapping[str, int]) -> None:
+    if any(result.combiner != "set" for result in nest.results):
+        return
+    for outer, inner, users in _neighbours(nest):
+        is_outermost = all(update.loops[0] is outer and len(update.loops) > 2 for update in users)
+        hoists = any(isinstance(node, Fold) and outer in node.free and inner not in node.free for node in nest.nodes())
+        if is_outermost and not hoists and sizes.estimate(outer.extent, hints) < _ENOUGH_TO_SHARE:
+            if not any(update.is_scatter for update in users):
+                _merge(nest, outer, inner)
+                _merge_outer_loops(nest, hints)
+                return
+
+
+def _written(nest: Nest, hints: Mapping[str, int]) -> loops.NestOp:
+    room = _KEPT_BYTES
+
+    def keeps(node: Node, variable: Var) -> bool:
+        nonlocal room
+        if not isinstance(variable.extent, int) or variable.extent * node.dtype.itemsize > room:
+            return False
+        if sum(_cost(inner) for inner in walk(node) if variable in inner.free) < _WORTH_KEEPING:
+            return False
+        room -= variable.extent * node.dtype.itemsize
+        return True
+
+    return write_nest(nest, Tuning(keeps=keeps, prefetches=Prefetcher(nest, hints)))
+
+
+def _cost(node: Node) -> int:
+    if isinstance(node, Read):
+        return _WORTH_KEEPING if bounds_in(*node.coordinates[-1:]) else 1
+    if isinstance(node, Apply):
+        return 4 if node.function == "cast" and node.dtype.is_half else PRIMITIVES[node.function].cost
+    return _WORTH_KEEPING if isinstance(node, Fold) else 0

@@ -1,0 +1,158 @@
+"""Chooses how threads share a kernel. No element is ever updated atomically.
+
+Threads split a loop whose iterations write apart. Where they may meet, each thread accumulates into a private copy, if
+the destination is small beside the work; or each takes the iterations whose destination row it owns. The number of
+threads is worked out at each launch, from the sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from xdsl.ir import Operation
+
+from kcompile.backends.cpu import marks
+from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects.sizes import Size, Slot
+from kcompile.dialects.types import DType, type_of
+
+# Waking the team costs about as much as this many instructions.
+_WORK_PER_THREAD = 30_000
+_BRIEF = 10_000
+# The instructions, for each element of a private copy, that fill it and merge it.
+_COPY_COST = 0.5
+_ENOUGH_STEPS = 16
+_KEYS_PER_THREAD = 8192
+
+
+def share_sort(group: loops.GroupOp) -> None:
+    # One thread goes through every thread's counters.
+    keys, groups = type_of(group.keys).numel, type_of(group.offsets).numel
+    marks.set_most_threads(group, sizes.minimum(keys // _KEYS_PER_THREAD, 2 * keys // groups))
+
+
+def share_nest(nest: loops.NestOp, hints: Mapping[str, int], cost: float) -> None:
+    trees = [op for op in nest.body.block.ops if isinstance(op, loops.ForOp)]
+    extents = [inner.extent for inner in nest.walk() if isinstance(inner, loops.LoopOp)]
+    is_fixed = all(isinstance(extent, int) for extent in extents)
+    wide = _long_sums(nest, hints)
+    private = set(wide)
+    if is_fixed and cost < _BRIEF and not any(isinstance(op, loops.WhileOp) for op in nest.walk()):
+        marks.set_brief(nest)
+    if not is_fixed or cost >= 2 * _WORK_PER_THREAD:
+        for tree in trees:
+            private.update(_share_tree(tree, nest, hints, cost, private))
+    if any(marks.sharing(loop) for loop in nest.walk()):
+        # The estimate is for the hinted sizes; the work grows as the iterations do.
+        iterations: Size = sum(_iterations(tree) for tree in trees)
+        per_thread = max(int(_WORK_PER_THREAD * max(sizes.estimate(iterations, hints), 1) / max(cost, 1)), 1)
+        copied: Size = sum(type_of(nest.results[target]).numel for target in private)
+        most = iterations // per_thread
+        if copied != 0:
+            most = sizes.minimum(most, most * int(_WORK_PER_THREAD / _COPY_COST) // (copied + 1))
+        marks.set_most_threads(nest, most)
+    marks.set_targets(nest, "private", list(private))
+    marks.set_targets(nest, "wide", wide)
+
+
+def _iterations(loop: loops.LoopOp) -> Size:
+    inner = [op for op in loop.body.block.ops if isinstance(op, loops.LoopOp)]
+    whole = [_iterations(op) for op in inner if op.limits == (0, op.extent)]
+    ragged = sum(op.extent for op in loop.walk() if isinstance(op, loops.LoopOp) and op.limits != (0, op.extent))
+    return loop.extent * (sum(whole) or 1) + (ragged if isinstance(loop.parent_op(), loops.NestOp) else 0)
+
+
+def _updates(op: Operation) -> list[loops.UpdateOp]:
+    return [inner for inner in op.walk() if isinstance(inner, loops.UpdateOp)]
+
+
+def _is_scatter(update: loops.UpdateOp) -> bool:
+    return any(isinstance(index.owner, scalars.BoundOp) for index in update.indices)
+
+
+def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
+    """Eager sums f32 in cascades; to be as accurate, we sum in f64."""
+    sums = {
+        update.target.data: update
+        for update in _updates(nest)
+        if update.combiner == "add" and update.accessed.dtype is DType.F32 and not _is_scatter(update)
+    }
+    return [target for target, update in sums.items() if isinstance(nest.inits[target], float) and _repeats(update)]
+
+
+def _repeats(update: loops.UpdateOp) -> bool:
+    loop = update.parent_op()
+    while isinstance(loop, loops.ForOp) and loop.variable in update.indices:
+        loop = loop.parent_op()
+    return isinstance(loop, loops.ForOp)
+
+
+def _chain(tree: loops.ForOp) -> Iterator[loops.ForOp]:
+    """The loops that hold all of the tree's updates and may run in any order, outermost first."""
+    loop = tree
+    while not any(isinstance(op, loops.ScanOp) for op in loop.body.block.ops):
+        yield loop
+        inside = [op for op in loop.body.block.ops if isinstance(op, loops.ForOp | loops.UpdateOp)]
+        if len(inside) != 1 or not isinstance(inside[0], loops.ForOp) or marks.lanes(loop) > 1:
+            return
+        loop = inside[0]
+
+
+def _meeting(loop: loops.ForOp) -> set[int]:
+    """The results in which two iterations of the loop may update one element."""
+    places: dict[int, set[object]] = {}
+    for update in _updates(loop):
+        slot = Slot(list(update.indices).index(loop.variable)) if loop.variable in update.indices else None
+        own = next((dimension for dimension, at in enumerate(update.sizes) if at is slot), None)
+        is_map = update.combiner == "set" and not _is_scatter(update)
+        places.setdefault(update.target.data, set()).add("map" if is_map else own)
+    return {target for target, found in places.items() if len(found) > 1 or None in found}
+
+
+def _share_tree(
+    tree: loops.ForOp, nest: loops.NestOp, hints: Mapping[str, int], cost: float, private: set[int]
+) -> set[int]:
+    """Marks a loop of the tree, if any can be shared. Returns the results that this makes private."""
+    options = []
+    for depth, loop in enumerate(_chain(tree)):
+        meeting = _meeting(loop)
+        copied = sum(sizes.estimate(type_of(nest.results[target]).numel, hints) for target in meeting - private)
+        if any(nest.combiners.data[target].data == "set" for target in meeting) or 2 * _COPY_COST * copied > cost:
+            continue
+        steps = sizes.estimate(loop.extent, hints) / marks.lanes(loop)
+        enough = steps >= _ENOUGH_STEPS or (depth == 0 and not isinstance(loop.extent, int) and steps >= 2)
+        options.append((not enough, 0 if enough else -steps, depth, loop, meeting))
+    outermost_will_do = bool(options) and options[0][3] is tree
+    if (not outermost_will_do and _share_by_owner(tree)) or not options:
+        return set()
+    *_, loop, meeting = min(options, key=lambda option: option[:3])
+    is_uneven = any(
+        isinstance(op, loops.WhileOp) or (isinstance(op, loops.FoldOp) and op.limits != (0, op.extent))
+        for op in loop.walk()
+    )
+    # Which thread takes what must not vary where it changes the order of a sum.
+    is_first = loop is tree and not any(marks.sharing(op) == "dynamic" for op in nest.walk())
+    marks.set_sharing(loop, "dynamic" if is_uneven and is_first and not meeting else "static")
+    return meeting
+
+
+def _share_by_owner(tree: loops.ForOp) -> bool:
+    """Pays only for rows: a thread that skips an iteration has still read its index."""
+    updates = _updates(tree)
+    if marks.lanes(tree) > 1 or not any(isinstance(op, loops.ForOp) for op in tree.body.block.ops):
+        return False
+    for key in tree.body.block.ops:
+        if isinstance(key, loops.LoopOp | loops.UpdateOp):
+            break
+        if isinstance(key, scalars.BoundOp) and all(key.result in update.indices for update in updates):
+            rows = {
+                (u.target.data, u.sizes.index(slot))
+                if (slot := Slot(list(u.indices).index(key.result))) in u.sizes
+                else None
+                for u in updates
+            }
+            if None not in rows and len(rows) == len({update.target.data for update in updates}):
+                marks.set_sharing(tree, "owner")
+                marks.set_sharing(key, "owner")
+                return True
+    return False

@@ -1,0 +1,189 @@
+"""Chooses the loops that run in lanes: at most one on each path into a nest, by an estimate of the instructions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from kcompile.backends.cpu import marks
+from kcompile.backends.cpu.accesses import LONGEST_STRIDE
+from kcompile.backends.cpu.body import interleaved
+from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects.primitives import PRIMITIVES
+from kcompile.dialects.sizes import Slot
+from kcompile.dialects.types import DType, dtype_of
+
+_LOOP = 2
+_WHILE_TRIPS = 16
+# For each lane. Measured on Zen 4, where a gather is slower than the scalar loads that it replaces.
+_GATHER, _SCATTER = 3.0, 5.0
+# A scalar accumulation waits for the one before it.
+_LATENCY = 6
+_MOST_LANES = 64
+_MOST_ROW_BYTES = 256 << 10
+
+
+class _Plan(NamedTuple):
+    cost: float
+    lanes: dict[Operation, int]
+
+
+def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int) -> float:
+    """Marks the loops, and returns about how many instructions the nest then takes."""
+    plan = _Chooser(hints, vector_bytes).block(nest.body.block, 1)
+    for loop, lanes in plan.lanes.items():
+        marks.set_lanes(loop, lanes)
+    return plan.cost
+
+
+def _power_of_two(count: float) -> int:
+    return 1 << max(math.ceil(count) - 1, 0).bit_length()
+
+
+class _Chooser:
+    def __init__(self, hints: Mapping[str, int], vector_bytes: int) -> None:
+        self.hints = hints
+        self.vector_bytes = vector_bytes
+
+    def trips(self, loop: loops.LoopOp) -> float:
+        extent = sizes.estimate(loop.extent, self.hints)
+        if loop.limits == (0, loop.extent):
+            # A size that changes may grow, and a short loop costs little whichever way it runs.
+            return extent if isinstance(loop.extent, int) else max(extent, 32)
+        outer = loop.parent_op()
+        while isinstance(outer, loops.LoopOp) and not any(
+            index.owner.parent is outer.body.block for index in loop.indices
+        ):
+            outer = outer.parent_op()
+        return max(extent / max(self.trips(outer), 1), 1) if isinstance(outer, loops.LoopOp) else extent
+
+    def block(self, block: Block, runs: float) -> _Plan:
+        """With no lanes around it."""
+        cost, lanes = 0.0, {}
+        for op in block.ops:
+            if isinstance(op, loops.LoopOp):
+                plan = self.loop(op)
+                cost += plan.cost
+                lanes.update(plan.lanes)
+            else:
+                cost += self.scalar(op)
+        return _Plan(cost * runs, lanes)
+
+    def scalar(self, op: Operation) -> float:
+        if isinstance(op, scalars.ApplyOp):
+            return PRIMITIVES[op.function.data].cost
+        if isinstance(op, loops.WhileOp):
+            return _WHILE_TRIPS * sum(map(self.scalar, op.body.block.ops))
+        if isinstance(op, loops.UpdateOp):
+            return 1 if op.combiner == "set" else 3
+        return 0 if isinstance(op, scalars.ConstantOp | loops.YieldOp) else 1
+
+    def loop(self, loop: loops.LoopOp) -> _Plan:
+        trips = self.trips(loop)
+        inner = self.block(loop.body.block, trips)
+        floor = _LATENCY * trips if isinstance(loop, loops.FoldOp) else 0
+        alone = _Plan(max(inner.cost + trips * _LOOP, floor), inner.lanes)
+        if trips < 2 or any(isinstance(op, loops.ScanOp) for op in loop.body.block.ops):
+            return alone
+        lanes = self.vector_bytes // 4
+        if isinstance(loop.extent, int):
+            lanes = min(lanes, _power_of_two(loop.extent))
+        each = _Lanes(self, loop, lanes).block(loop.body.block) + _LOOP
+        across = 2 * math.log2(lanes) * len(loop.results)
+        steps = math.ceil(trips / lanes) + (0.5 if loop.limits != (0, loop.extent) else 0)
+        if steps * each + across >= alone.cost:
+            return alone
+        return _Plan(steps * each + across, {loop: self.widened(loop, lanes, trips)})
+
+    def widened(self, loop: loops.LoopOp, lanes: int, trips: float) -> int:
+        """Several vectors at once hide the latency of accumulating, and share the work of an inner loop."""
+        inside = list(loop.body.block.walk())
+        weight = sum(map(self.scalar, inside))
+        has_inner_loop = any(isinstance(op, loops.LoopOp) for op in inside)
+        reduces = any(isinstance(op, loops.UpdateOp) and loop.variable not in op.indices for op in inside)
+        is_irregular = any(isinstance(op, scalars.BoundOp) and op.parent is loop.body.block for op in inside)
+        if is_irregular or loop.limits != (0, loop.extent):
+            return lanes
+        if has_inner_loop:
+            keeps = any(isinstance(op, scalars.KeepOp) for op in inside)
+            factor = 4 if weight <= 60 and not keeps else 1
+        elif any(isinstance(op, loops.WhileOp) for op in inside):
+            factor = 2
+        elif reduces or isinstance(loop, loops.FoldOp):
+            factor = 4 if weight <= 8 and trips >= 16 * lanes else 2 if weight <= 32 and trips >= 8 * lanes else 1
+        else:
+            factor = 1
+        while factor > 1 and (lanes * factor > min(trips, _MOST_LANES)):
+            factor //= 2
+        return lanes * factor
+
+
+class _Lanes:
+    """The cost of one step of a loop that runs in lanes, or infinity if it cannot."""
+
+    def __init__(self, chooser: _Chooser, loop: loops.LoopOp, lanes: int) -> None:
+        self.chooser = chooser
+        self.loop = loop
+        self.lanes = lanes
+        self.varying: set[SSAValue] = {loop.variable}
+
+    def registers(self, *values: SSAValue) -> float:
+        return max(max(dtype_of(value).itemsize for value in values) * self.lanes / self.chooser.vector_bytes, 1)
+
+    def block(self, block: Block) -> float:
+        return sum(map(self.op, block.ops))
+
+    def op(self, op: Operation) -> float:
+        if isinstance(op, loops.LoopOp):
+            if not self.varying.isdisjoint(op.operands):
+                return math.inf
+            cost = self.chooser.trips(op) * (self.block(op.body.block) + _LOOP + len(op.results))
+            self.varying.update(op.results)
+            return cost
+        if isinstance(op, loops.WhileOp):
+            self.varying.update((*op.body.block.args, *op.results))
+            return 2 * _WHILE_TRIPS * self.block(op.body.block)
+        if isinstance(op, loops.UpdateOp):
+            return self.update(op)
+        if isinstance(op, scalars.KeepOp | scalars.RecallOp):
+            around = op.parent_op()
+            assert isinstance(around, loops.LoopOp) and isinstance(around.extent, int)
+            self.varying.update(op.results)
+            return math.inf if around is not self.loop and 8 * around.extent * self.lanes > _MOST_ROW_BYTES else 1
+        if self.varying.isdisjoint(op.operands) or not op.results:
+            return self.chooser.scalar(op)
+        self.varying.update(op.results)
+        if isinstance(op, scalars.ReadOp):
+            step = self.step(op)
+            if step is None:
+                return _GATHER * self.lanes
+            return max(2 * abs(step) - 1, 1) * self.registers(op.result)
+        if isinstance(op, scalars.ApplyOp) and op.function.data in ("floordiv", "mod", "truncdiv", "rem"):
+            divisor = op.operands[1].owner
+            by_shift = isinstance(divisor, scalars.ConstantOp) and int(divisor.value.data).bit_count() == 1
+            if dtype_of(op.result) is DType.I64 and not by_shift:
+                return (self.chooser.scalar(op) + 2) * self.lanes
+        return self.chooser.scalar(op) * self.registers(*op.results, *op.operands)
+
+    def step(self, op: scalars.AccessOp) -> int | None:
+        offset = op.offset
+        used = [(position, op.indices[position]) for position in scalars.slots([offset])]
+        if any(index in self.varying and index is not self.loop.variable for _, index in used):
+            return None
+        step = next((sizes.slope(offset, Slot(position)) for position, index in used if index is self.loop.variable), 0)
+        return step if isinstance(step, int) and abs(step) <= LONGEST_STRIDE else None
+
+    def update(self, op: loops.UpdateOp) -> float:
+        step, registers = self.step(op), self.registers(op.value)
+        is_scatter = any(isinstance(index.owner, scalars.BoundOp) for index in op.indices)
+        if op.combiner == "set" and is_scatter and step != 1 and op.parent is not self.loop.body.block:
+            # Lanes would overtake the iterations of the inner loop, and the last must win.
+            return math.inf
+        assert op.parent is not None
+        beside = [other for other in op.parent.ops if isinstance(other, loops.UpdateOp)]
+        if step == 1 or (step == 0 and op.combiner != "set" and (op.mask is None or op.offset == 0)):
+            return self.chooser.scalar(op) * registers
+        return 3 * registers if interleaved(op, beside, step) else _SCATTER * self.lanes

@@ -1,0 +1,161 @@
+"""The contract between the compiler and a backend, and the registry that finds backends by name. Not yet public.
+
+The compiler verifies devices, proves bounds, fuses, plans memory and inserts launch checks. A backend schedules the
+kernels on its device, turns them into code, and launches them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+import torch
+
+from kcompile.errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from xdsl.passes import ModulePass
+
+    from kcompile.host.kernels import Kernel
+
+Failure: TypeAlias = "BaseException | None"
+Allocator: TypeAlias = "Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]"
+
+
+class Runner(ABC):
+    """Loaded kernels. Failures are returned, not raised: the checks that a pass put in the program raise them."""
+
+    launchers: list[Callable[..., Failure]]
+    """For each kernel: takes its tensors, then its numbers, then its symbols, and launches it."""
+
+    runs_ahead: ClassVar[bool] = False
+    """Whether kernels may finish after their launcher returns. If not, the three hooks below are never called."""
+
+    @abstractmethod
+    def allocator(self, size: int | None) -> Allocator:
+        """What makes a tensor from sizes, strides and a dtype. `size` is its bytes, if they are constant."""
+
+    def wait(self) -> Failure:
+        """What the kernels launched so far found wrong."""
+        return None
+
+    def before_library_call(self) -> Failure:
+        """An error that earlier work left behind."""
+        return None
+
+    def after_library_call(self) -> Failure:
+        """An error that the library left unreported."""
+        return None
+
+
+class Code(ABC):
+    """The kernels of one program on one device. Making it, and its text, needs no such device."""
+
+    @abstractmethod
+    def text(self, stage: str) -> str:
+        """The code at one of the backend's `stages`."""
+
+    @abstractmethod
+    def load(self, device: torch.device) -> Runner: ...
+
+    def scratch_bytes(self, kernel: Kernel) -> int:
+        """What a launcher allocates for itself, at the hinted sizes."""
+        return 0
+
+
+@dataclass
+class Backend(ABC):
+    name: str
+    arch: str | None = None
+    checks: str = "call"
+
+    device_type: ClassVar[str]
+    """The type of the device that kernels run on, as the IR names it."""
+    tensor_device_type: ClassVar[str]
+    """Where the tensors of a call really are. A simulator's are on the CPU."""
+    stages: ClassVar[tuple[str, ...]] = ()
+    """The forms of its code that `emit` can show."""
+
+    def check_available(self) -> None:
+        """Raises BackendUnavailable if this machine cannot run the backend's code."""
+        return None
+
+    def before_fusion(self) -> Sequence[ModulePass]:
+        """Like the next two, passes that leave alone the kernels on other devices."""
+        return ()
+
+    def before_buffers(self) -> Sequence[ModulePass]:
+        return ()
+
+    def schedule(self) -> Sequence[ModulePass]:
+        """Passes over kernels that stand in their launches."""
+        return ()
+
+    @abstractmethod
+    def generate(self, kernels: Sequence[Kernel]) -> Code: ...
+
+    @classmethod
+    def passes(cls) -> Sequence[type[ModulePass]]:
+        """The backend's passes, for `kcompile-opt`."""
+        return ()
+
+    @classmethod
+    def check_pending(cls) -> None:
+        """Raises an error that a call with deferred checks left behind."""
+        return None
+
+    def profile(self, call: Callable[[], object]) -> str | None:
+        """Runs `call` and reports what the device counted, if it counts anything."""
+        return None
+
+
+_BUILT_IN = {
+    "cpu": "kcompile.backends.cpu:CpuBackend",
+    "cuda": "kcompile.backends.cuda:CudaBackend",
+    "cuda-sim": "kcompile.backends.cuda:SimulatedCudaBackend",
+}
+_registered: dict[str, type[Backend]] = {}
+
+
+def register_backend(name: str, backend: type[Backend]) -> None:
+    """Makes `target=name` compile with `backend`. A package can use the `kcompile.backends` entry point instead."""
+    if not (isinstance(backend, type) and issubclass(backend, Backend)):
+        raise TypeError(f"the backend for target {name!r} must be a subclass of kcompile.backend.Backend: {backend!r}")
+    if name in _BUILT_IN:
+        raise ValueError(f"target {name!r} is built in and cannot be replaced")
+    _registered[name] = backend
+
+
+def _plug_ins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group="kcompile.backends")}
+
+
+def names() -> list[str]:
+    return list({**_BUILT_IN, **_plug_ins(), **_registered})
+
+
+def backend_class(name: str) -> type[Backend]:
+    if name not in _registered:
+        path = _BUILT_IN.get(name) or _plug_ins().get(name)
+        if path is None:
+            raise BackendUnavailable(f"there is no target {name!r}; the targets are {', '.join(names())}")
+        module, _, attribute = path.partition(":")
+        try:
+            _registered[name] = getattr(importlib.import_module(module), attribute)
+        except (ImportError, AttributeError) as error:
+            raise BackendUnavailable(f"target {name!r} could not be loaded from {path}: {error}") from error
+    return _registered[name]
+
+
+def find(name: str, arch: str | None = None, checks: str = "call") -> Backend:
+    return backend_class(name)(name, arch, checks)
+
+
+def check_pending() -> None:
+    for backend in list(_registered.values()):
+        backend.check_pending()

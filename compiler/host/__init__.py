@@ -1,0 +1,1 @@
+"""The host program: from `host` ops to one flat Python function, and what that function needs when it runs."""

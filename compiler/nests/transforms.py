@@ -1,0 +1,221 @@
+"""Changes to the loops of updates that keep their meaning, the errors that they raise included."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from kcompile.dialects import sizes
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import type_of
+from kcompile.nests import build
+from kcompile.nests.nest import Nest, Update
+from kcompile.nests.rewriting import Rewrite, first_variable
+from kcompile.nests.scalars import FALSE, Final, Fold, Node, NonNegative, Read, Scan, Var, raises, walk
+
+# Each split of a loop copies its body. A stencil's border takes two in each dimension.
+_MOST_PIECES = 12
+
+
+def effects(update: Update) -> list[Node]:
+    """The nodes that `update` must compute because they can raise: checks, and the inner loops that hold checks."""
+    loops, found = set(update.loops), []
+    holds_one: set[Node] = set()
+    for node in walk(*update.roots):
+        if raises(node) or not holds_one.isdisjoint(node.operands):
+            if node.free <= loops and (raises(node) or isinstance(node, Fold | Final)):
+                found.append(node)
+            else:
+                holds_one.add(node)
+    return found
+
+
+def check_of(node: Node, loops: Sequence[Var]) -> Update:
+    return Update(tuple(loop for loop in loops if loop in node.free), (), node, line=node.line)
+
+
+def lost_checks(before: Iterable[Node], after: Update) -> list[Update]:
+    """Checks for what can raise in `before` and was simplified out of `after`."""
+    wanted = [effect for node in before for effect in effects(Update(after.loops, (), node))]
+    present = set(walk(*after.roots)) if wanted else set()
+    return [check_of(node, after.loops) for node in dict.fromkeys(wanted) if node not in present]
+
+
+def rewrite_nest(nest: Nest, pieces: Callable[[Update], Iterable[tuple[Rewrite, tuple[Var, ...]] | None]]) -> None:
+    """Replaces each update by its pieces: a rewrite and new loops, or None for the update as it is."""
+    lost: list[Update] = []
+
+    def change(update: Update) -> Iterator[Update]:
+        for piece in pieces(update):
+            if piece is None:
+                yield update
+                continue
+            rewrite, loops = piece
+            new = rewrite.update(update, loops)
+            kept = [] if new.mask is FALSE else [new]
+            lost.extend(lost_checks(map(rewrite, effects(update)), new if kept else Update(loops, (), FALSE)))
+            yield from kept
+
+    nest.transform(lambda update: list(change(update)))
+    nest.checks = [check for check in (*nest.checks, *lost) if effects(check)]
+
+
+def reloop(update: Update, values: Mapping[Var, Size], loops: Sequence[Var]) -> tuple[Rewrite, tuple[Var, ...]]:
+    """The piece of `update` where its variables have `values`, in terms of `loops`, which get their shared names."""
+    names: dict[Var, Size] = {}
+    named: list[Var] = []
+    for loop in loops:
+        if loop.extent != 1:
+            named.append(first_variable(loop.extent, named))
+        names[loop] = 0 if loop.extent == 1 else named[-1]
+    rename = Rewrite(names)
+    return Rewrite({old: rename.size(values.get(old, old)) for old in update.loops}), tuple(named)
+
+
+def reordered(update: Update, loops: Sequence[Var]) -> Update:
+    rewrite, named = reloop(update, {}, loops)
+    return rewrite.update(update, named)
+
+
+def _in_place_of(loops: Sequence[Var], old: Var, new: Sequence[Var]) -> list[Var]:
+    return [variable for loop in loops for variable in (new if loop is old else [loop])]
+
+
+def expressions(updates: Iterable[Update]) -> Iterator[Size]:
+    """The size expressions in the updates, with each access as its offset in memory."""
+    updates = list(updates)
+    for node in walk(*(root for update in updates for root in update.roots)):
+        if isinstance(node, Read):
+            yield type_of(node.tensor).offset(node.coordinates)
+        else:
+            yield from node.expressions
+
+
+def scanned(update: Update) -> set[Var]:
+    return {node.variable for node in walk(*update.roots) if isinstance(node, Scan)}
+
+
+# ---- Reshapes: a loop over `i` that reads at `i // 3` and `i % 3` is two loops. ----
+
+
+def reshape_factor(found: Iterable[Size], loops: Sequence[Var]) -> tuple[Var, Size] | None:
+    """A loop, and a factor of its extent by which one of the expressions divides it."""
+    for size in found:
+        for atom in sizes.atoms(size) if isinstance(size, sizes.Expr) else ():
+            if isinstance(atom, sizes.FloorDiv | sizes.Mod):
+                numerator, divisor = atom.operands
+                for loop in loops:
+                    divides = loop in sizes.free(numerator) and sizes.exact_quotient(loop.extent, divisor) is not None
+                    if divides and loop.extent != divisor and sizes.slope(numerator, loop) == 1:
+                        return loop, divisor
+    return None
+
+
+def factored(update: Update, loop: Var, factor: Size) -> tuple[Rewrite, tuple[Var, ...]] | None:
+    if loop not in update.loops:
+        return None
+    outer, inner = Var(loop.extent // factor), Var(factor)
+    return reloop(update, {loop: outer * factor + inner}, _in_place_of(update.loops, loop, [outer, inner]))
+
+
+def merged(update: Update, outer: Var, inner: Var) -> tuple[Rewrite, tuple[Var, ...]]:
+    """The piece in which two neighbouring loops are one."""
+    both = Var(outer.extent * inner.extent)
+    loops = _in_place_of([loop for loop in update.loops if loop is not inner], outer, [both])
+    return reloop(update, {outer: both // inner.extent, inner: both % inner.extent}, loops)
+
+
+# ---- Concatenations and borders: a loop whose mask changes at one point is two loops without it. ----
+
+
+def _breakpoint(update: Update) -> tuple[Var, Size] | None:
+    nodes = walk(*update.roots)
+    in_order = {node.variable for node in nodes if isinstance(node, Scan | Fold)}
+    found = {}
+    for node in nodes:
+        if isinstance(node, NonNegative) and len(node.free) == 1 and not node.operands:
+            (loop,) = node.free
+            slope = sizes.slope(node.size, loop)
+            if loop in update.loops and loop not in in_order and slope in (1, -1):
+                point = loop - node.size if slope == 1 else node.size + loop + 1
+                if sizes.non_negative(point) and sizes.non_negative(loop.extent - point):
+                    found.setdefault(loop, point)
+    return next(((loop, found[loop]) for loop in update.loops if loop in found), None)
+
+
+def split_at_masks(nest: Nest) -> None:
+    """Splits every loop where a mask on its variable alone changes, so that each piece reads only what it needs."""
+    for _ in range(_MOST_PIECES):
+        updates = list(nest.updates)
+        points = {update: _breakpoint(update) for update in updates}
+        found = [(update.loops[: update.loops.index(at[0]) + 1], at[1]) for update, at in points.items() if at]
+        # Overwriting scatters depend on the order of their iterations.
+        ordered = any(
+            update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates
+        )
+        if not found or ordered or len({update.loops for update in updates}) >= _MOST_PIECES:
+            return
+        shared, point = min(found, key=lambda item: len(item[0]))
+
+        def pieces(
+            update: Update, shared: tuple[Var, ...] = shared, point: Size = point
+        ) -> Iterator[tuple[Rewrite, tuple[Var, ...]] | None]:
+            loop = shared[-1]
+            if update.loops[: len(shared)] != shared or loop in scanned(update):
+                yield None
+                return
+            for start, extent in ((0, point), (point, loop.extent - point)):
+                part = Var(extent)
+                yield reloop(update, {loop: part + start}, _in_place_of(update.loops, loop, [part]))
+
+        rewrite_nest(nest, pieces)
+
+
+# ---- Unrolling ----
+
+
+def unroll_loops(nest: Nest, chosen: Callable[[Update, Var], bool]) -> None:
+    """Unrolls the loops of constant extent that are `chosen`."""
+
+    def pieces(update: Update) -> Iterator[tuple[Rewrite, tuple[Var, ...]] | None]:
+        unrolled = [loop for loop in update.loops if isinstance(loop.extent, int) and chosen(update, loop)]
+        if not unrolled:
+            yield None
+            return
+        rest = [loop for loop in update.loops if loop not in unrolled]
+        for point in itertools.product(*(range(int(loop.extent)) for loop in unrolled)):  # type: ignore[call-overload]
+            yield reloop(update, dict(zip(unrolled, point, strict=True)), rest)
+
+    rewrite_nest(nest, pieces)
+
+
+def rewrite_folds(nest: Nest, change: Callable[[Fold], Node | None]) -> None:
+    """Replaces each fold, inner ones first, by `change(fold)` unless that is None."""
+    if not any(isinstance(node, Fold) for node in nest.nodes()):
+        return
+
+    def hook(node: Node) -> Node | None:
+        if not isinstance(node, Fold):
+            return None
+        limits = rewrite.size(node.start), rewrite.size(node.stop)
+        rebuilt = build.fold(node.combiner, node.variable, rewrite(node.value), *limits)
+        return (change(rebuilt) if isinstance(rebuilt, Fold) else None) or rebuilt
+
+    rewrite = Rewrite(hook=hook)
+    rewrite_nest(nest, lambda update: [(rewrite, update.loops)])
+
+
+def unrolled_fold(fold: Fold) -> Node | None:
+    """The fold as straight-line code, or None where that would lose a check."""
+    assert isinstance(fold.variable.extent, int) and not fold.is_ragged
+    total = None
+    checks = effects(Update((*fold.free, fold.variable), (), fold.value))
+    for position in range(fold.variable.extent):
+        at = Rewrite({fold.variable: position})
+        value = at(fold.value)
+        if checks and lost_checks(map(at, checks), Update(tuple(fold.free), (), value)):
+            return None
+        total = value if total is None else build.apply(fold.combiner, total, value)
+    assert total is not None
+    # A sum starts from +0.0, which a sum of negative zeros must show.
+    return total + 0.0 if fold.combiner == "add" and fold.dtype.is_float else total

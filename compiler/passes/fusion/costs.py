@@ -1,0 +1,113 @@
+"""What computing a map again costs, against storing it. The unit is one simple operation on one vector lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from kcompile.dialects import sizes
+from kcompile.dialects.primitives import PRIMITIVES
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import TensorType, type_of
+from kcompile.nests.nest import Update
+from kcompile.nests.scalars import Apply, Fold, Node, Read, Var, While, bounds_in, walk
+
+# A core does about 32 lane operations a cycle, and streams about 16 bytes a cycle from its caches and 6 from memory.
+_CACHED_BYTE, _STREAMED_BYTE = 2, 5
+_CACHE_BYTES = 8 << 20
+# An element at a computed place takes about a cycle, where the rest of its vector does not come along.
+GATHER = 32
+# The size seen first says little about the sizes to come, so a symbol counts as at least this.
+_LEAST_SYMBOL = 256
+_WHILE_TRIPS = 16
+
+
+class Cost(NamedTuple):
+    """Of one element of a map, with all the maps that it reads inlined."""
+
+    arithmetic: float = 0
+    memory: float = 0
+    reads: float = 0
+    nodes: int = 0
+    """About how long its code is."""
+    has_fold: bool = False
+
+
+class Costs:
+    def __init__(self, hints: Mapping[str, int]) -> None:
+        self.hints = {name: max(hint, _LEAST_SYMBOL) if hint > 64 else hint for name, hint in hints.items()}
+        self.of_maps: dict[SSAValue, Cost] = {}
+        self._counts: dict[Size, int] = {}
+
+    def count(self, size: Size) -> int:
+        if size not in self._counts:
+            self._counts[size] = max(sizes.estimate(size, self.hints), 1)
+        return self._counts[size]
+
+    def iterations(self, variables: Iterable[object]) -> int:
+        return math.prod(self.count(variable.extent) for variable in variables if isinstance(variable, Var))
+
+    def trips(self, fold: Fold) -> float:
+        """A ragged fold shares its extent among all the rows that its limits depend on."""
+        rows = self.iterations(sizes.free(fold.start) | sizes.free(fold.stop))
+        return max(self.count(fold.variable.extent) / rows, 1)
+
+    def element(self, type: TensorType) -> float:
+        """Of moving one element of a stored tensor."""
+        itemsize = type.dtype.itemsize
+        return itemsize * (_CACHED_BYTE if self.count(type.numel) * itemsize <= _CACHE_BYTES else _STREAMED_BYTE)
+
+    def is_gather(self, read: Read) -> bool:
+        """Whether neighbouring elements of the reader are not neighbours in what it reads."""
+        type = type_of(read.tensor)
+        varying = [
+            (self.count(stride), at) for at, stride in zip(read.coordinates, type.strides, strict=True) if at != 0
+        ]
+        return bool(varying) and bool(bounds_in(min(varying, key=lambda pair: pair[0])[1]))
+
+    def of_map(self, update: Update) -> Cost:
+        nodes = walk(update.value)
+        trips = {node.variable: self.trips(node) for node in nodes if isinstance(node, Fold)}
+        elements = self.iterations(update.loops)
+        has_loop = any(isinstance(node, While) for node in nodes)
+        arithmetic = memory = reads = 0.0
+        length, has_fold = len(nodes), bool(trips)
+        for node in nodes:
+            if not isinstance(node, Apply | Read | Fold):
+                continue
+            share = self._times(node, trips) / elements
+            if isinstance(node, Apply):
+                arithmetic += share * PRIMITIVES[node.function].cost * (_WHILE_TRIPS if has_loop else 1)
+            elif isinstance(node, Fold):
+                arithmetic += share * trips[node.variable]
+            elif (inner := self.of_maps.get(node.tensor)) is not None and not self.is_gather(node):
+                arithmetic += share * inner.arithmetic
+                memory, reads = memory + share * inner.memory, reads + share * inner.reads
+                length, has_fold = length + inner.nodes, has_fold or inner.has_fold
+            else:
+                memory += share * (GATHER if self.is_gather(node) else self.element(type_of(node.tensor)))
+                reads += share
+        # Diamonds count their shared part twice; the caps keep that from growing without end.
+        return Cost(min(arithmetic, 1e9), min(memory, 1e9), min(reads, 1e9), min(length, 1 << 20), has_fold)
+
+    def _times(self, node: Node, trips: Mapping[Var, float]) -> float:
+        variables = [variable for variable in node.free if isinstance(variable, Var)]
+        return math.prod(trips.get(variable) or self.count(variable.extent) for variable in variables)
+
+    def evaluations(self, read: Read, loops: Sequence[Var], folds: Sequence[Fold]) -> float:
+        """How often a read runs, inside these loops and folds, once it is hoisted as far as it can be."""
+        needed, total = set(read.free), 1.0
+        is_ragged = False
+        for fold in reversed(folds):
+            if fold.variable in needed:
+                needed = needed - {fold.variable} | fold.free
+                total, is_ragged = total * self.trips(fold), is_ragged or fold.is_ragged
+        depth = max((depth + 1 for depth, loop in enumerate(loops) if loop in needed), default=0)
+        total *= self.iterations(loops[:depth])
+        if is_ragged and depth == len(loops) > 1 and loops[-1] not in read.free:
+            # The innermost loop becomes the lanes of a vector, around the fold.
+            total /= min(self.count(loops[-1].extent), 64)
+        return total

@@ -1,0 +1,292 @@
+"""Decides a block's stages from the last to the first, and writes the kernels that come of it."""
+
+from __future__ import annotations
+
+import math
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Block, Operation, SSAValue
+
+from kcompile.dialects import host, launches, loops, sizes
+from kcompile.dialects.types import TensorType, type_of
+from kcompile.host.kernels import captured, device_of, sizes_in
+from kcompile.nests import transforms
+from kcompile.nests.nest import Update
+from kcompile.nests.scalars import Fold, Read, Var
+from kcompile.nests.writer import write_nest
+from kcompile.passes.fusion import coverage
+from kcompile.passes.fusion.costs import GATHER, Costs
+from kcompile.passes.fusion.groups import Group, Site
+from kcompile.passes.fusion.stages import Stage, Stages, order_by_offset
+
+# Code that inlining may copy, in nodes, for one map; and the sizes past which a kernel takes in no more. They keep
+# compile time linear and the arguments of a kernel few.
+_MOST_COPIED = 600
+_MOST_NODES = 2000
+_MOST_RESULTS = 12
+_MOST_OPERANDS = 96
+# What a kernel of its own costs, so that a handful of elements is computed again rather than stored.
+_LAUNCH = 4000
+# What a vector's worth of arithmetic costs where it must run one element at a time.
+_SCALAR = 6
+_PURE = host.NumberOp | host.ItemOp | launches.ViewOp
+
+
+def fuse_block(block: Block, costs: Costs) -> None:
+    for op in block.ops:
+        if isinstance(op, host.IfOp | host.WhileOp):
+            for region in op.regions:
+                fuse_block(region.block, costs)
+    # Across blocks nothing is inlined.
+    costs.of_maps.clear()
+    _Planner(block, costs).run()
+    costs.of_maps.clear()
+
+
+class _Planner:
+    def __init__(self, block: Block, costs: Costs) -> None:
+        self.block = block
+        self.costs = costs
+        self.ops = list(block.ops)
+        self.stages = Stages(costs)
+        self.groups: list[Group] = []
+        self.readers: dict[SSAValue, dict[Group, None]] = {}
+        self.needed: dict[SSAValue, tuple[int, str]] = {}
+        """What must exist as a value, by which position, and why."""
+        self.overwritten: dict[SSAValue, int] = {}
+        """The tensors that a result could update in place, and where."""
+        self.symbols: set[sizes.Symbol] = set()
+        self.written = {op.argument for op in self.ops if isinstance(op, host.WriteOp)}
+        function = block.parent_op()
+        while function is not None and not isinstance(function, host.FuncOp):
+            function = function.parent_op()
+        arguments = function.body.block.args if function else ()
+        # The front end compiles again for a size of 0.
+        self.never_zero = {size for a in arguments if isinstance(a.type, TensorType) for size in a.type.shape}
+
+    def run(self) -> None:
+        staged = {
+            op: self.stages.of(op, position, device_of(op))
+            for position, op in enumerate(self.ops)
+            if isinstance(op, loops.NestOp)
+        }
+        has_binds = any(isinstance(op, host.BindOp) for op in self.ops)
+        dead: list[Operation] = []
+        for position, op in reversed(list(enumerate(self.ops))):
+            if isinstance(op, loops.NestOp):
+                is_live = any([self.decide(stage) for stage in reversed(staged[op])])
+            else:
+                is_live = self.keep(op, position)
+            if is_live and has_binds and not isinstance(op, host.BindOp):
+                self.symbols.update(sizes.symbols(sizes_in(op)))
+            if isinstance(op, loops.NestOp) or not is_live:
+                dead.append(op)
+        self.write(dead)
+
+    def keep(self, op: Operation, position: int) -> bool:
+        is_used = any(result in self.needed or self.readers.get(result) for result in op.results)
+        if isinstance(op, _PURE) and not is_used and not any(self.reads_number(result) for result in op.results):
+            return False
+        if isinstance(op, host.BindOp) and op.symbol not in self.symbols:
+            return False
+        if isinstance(op, host.ReturnOp | host.YieldOp | host.WriteOp):
+            reason = "it is a result"
+        else:
+            reason = f"{op.callee.data if isinstance(op, host.CallOp) else op.name} needs it as a tensor"
+        self.needed.update(dict.fromkeys(captured(op), (position, reason)))
+        return True
+
+    def reads_number(self, value: SSAValue) -> bool:
+        """Whether a nest uses this number."""
+        return not isinstance(value.type, TensorType) and any(
+            use.operation.dialect_name() == "loops" for use in value.uses
+        )
+
+    # ---- Inline or store ----
+
+    def decide(self, stage: Stage) -> bool:
+        """Returns whether anything of the stage is left in the program."""
+        if stage.value is None:
+            self.store(stage, "it only checks")
+            return True
+        groups = sorted(self.readers.get(stage.value, ()), key=lambda group: group.position)
+        if not groups and stage.value not in self.needed:
+            return self.keep_checks(stage, [])
+        reason = self.needed[stage.value][1] if stage.value in self.needed else self.reason_to_store(stage, groups)
+        if reason is not None:
+            self.store(stage, reason)
+            return True
+        sites = [pair for group in groups for pair in group.reads[stage.value].items()]
+        for group in groups:
+            group.inline(stage)
+        self.keep_checks(stage, sites)
+        return True
+
+    def keep_checks(self, stage: Stage, sites: list[tuple[Read, Site]]) -> bool:
+        lost = [
+            transforms.check_of(check, update.loops)
+            for update in stage.updates
+            for check in transforms.effects(update)
+            if not any(coverage.covers(read, site, update, check, self.never_zero) for read, site in sites)
+        ]
+        for check in lost:
+            self.store(self.stages.check(check, stage.position, stage.device), "it only checks")
+        return bool(lost)
+
+    def reason_to_store(self, stage: Stage, groups: list[Group]) -> str | None:
+        assert stage.value is not None and stage.result is not None
+        if not stage.is_map:
+            is_scatter = any(update.is_scatter for update in stage.updates)
+            return f"{'a scatter' if is_scatter else 'it'} is complete only when its whole loop has run"
+        if self.blocks_update_in_place(stage, groups[-1].position):
+            return "it reads a tensor that is then updated in place"
+        cost, type = self.costs.of_maps[stage.value], stage.result.type
+        if cost.has_fold and len(groups) == 1:
+            self.put_rows_outermost(stage, groups[0])
+        sites = [pair for group in groups for pair in group.reads[stage.value].items()]
+        too_long = any(group.size > _MOST_NODES or len(group.reads) > _MOST_OPERANDS for group in groups)
+        if too_long or (len(sites) - 1) * cost.nodes > _MOST_COPIED * (4 if len(sites) == 2 else 1):
+            return "inlining it would make the code too long"
+        elements, moved = self.costs.count(type.numel), self.costs.element(type)
+        inlined, stored = 0.0, _LAUNCH + elements * (cost.arithmetic + cost.memory + moved)
+        for group in groups:
+            for number, (read, site) in enumerate(group.reads[stage.value].items()):
+                times = self.costs.evaluations(read, site.loops, site.folds)
+                if self.costs.is_gather(read):
+                    inlined += times * (
+                        cost.arithmetic * self.scalar_penalty(read, site) + cost.reads * GATHER + cost.memory
+                    )
+                    stored += times * GATHER
+                else:
+                    # What one kernel reads again is still in its cache.
+                    fresh = min(times, elements) if number == 0 else 0
+                    inlined += (
+                        times * (cost.arithmetic * self.scalar_penalty(read, site) + cost.reads) + fresh * cost.memory
+                    )
+                    stored += times + fresh * moved
+        return None if inlined <= stored else "computing it again at each read would cost more than storing it"
+
+    def scalar_penalty(self, read: Read, site: Site) -> int:
+        """Inside a ragged fold, what does not vary along the row runs one element at a time."""
+        in_ragged = any(fold.is_ragged and fold.variable in read.free for fold in site.folds)
+        return _SCALAR if in_ragged and len(site.loops) > 1 and site.loops[-1] not in read.free else 1
+
+    def blocks_update_in_place(self, stage: Stage, position: int) -> bool:
+        """Whether running the stage at `position` would cost a copy of a larger tensor that it reads."""
+        elements = sum(self.costs.iterations(update.loops) for update in stage.updates)
+        return any(
+            stage.position <= at <= position
+            and stage.sources & self.stages.bit(tensor)
+            and 2 * elements <= self.costs.count(type_of(tensor).numel)
+            for tensor, at in self.overwritten.items()
+        )
+
+    def put_rows_outermost(self, stage: Stage, group: Group) -> None:
+        """A softmax down a middle dimension runs that loop innermost, so that its folds run once."""
+        assert stage.value is not None
+        updates = list(group.nest.updates)
+        if len(updates) != 1 or group.is_closed or not all(result.init is None for result in group.nest.results):
+            return
+        loops_ = updates[0].loops
+        rows = [loop for loop in loops_ if any(loop in read.free for read in group.reads[stage.value])]
+        order = [*rows, *(loop for loop in loops_ if loop not in rows)]
+        in_folds = any(site.folds for site in group.reads[stage.value].values())
+        is_fold = isinstance(stage.updates[0].value, Fold) or not in_folds
+        if (
+            rows
+            and tuple(order) != loops_
+            and is_fold
+            and loops_[-1] in rows
+            and self.costs.iterations(order[len(rows) :]) <= 256
+        ):
+            group.restructure(lambda update: transforms.reloop(update, {}, order))
+
+    # ---- Which kernel ----
+
+    def store(self, stage: Stage, reason: str) -> None:
+        updates = [self.arranged(stage, update) for update in stage.updates]
+        # Scans and overwriting scatters run in an order that other stages should not be held to.
+        overwrites = stage.result is not None and stage.result.combiner == "set"
+        is_closed = any(transforms.scanned(update) or (overwrites and update.is_scatter) for update in updates)
+        group = None if is_closed else self.kernel_to_join(stage, updates)
+        if group is None:
+            group = Group(stage.position, stage.device, self.readers, reason, is_closed)
+            self.groups.append(group)
+        group.add(stage, updates)
+        if stage.value is not None and stage.value in group.reads:
+            group.inline(stage)
+        if stage.result is not None and isinstance(init := stage.result.init, SSAValue):
+            earliest = min(self.needed.get(init, (math.inf,))[0], group.position)
+            self.needed[init] = int(earliest), "a scatter starts from it"
+            if (
+                init in self.written
+                or isinstance(init.owner, Operation)
+                or not isinstance(init.owner.parent_op(), host.FuncOp)
+            ):
+                self.overwritten[init] = group.position
+
+    def arranged(self, stage: Stage, update: Update) -> Update:
+        """The update with its loops in the order of memory, and split as the reshapes in it ask."""
+        order = update.loops
+        if transforms.scanned(update):
+            return update
+        if stage.result is not None and stage.result.combiner == "set" and not update.is_scatter:
+            order = order_by_offset(list(order), stage.result.type.offset(update.coordinates), self.costs)
+        update = transforms.reordered(update, order)
+        while factor := transforms.reshape_factor(transforms.expressions([update]), update.loops):
+            piece = transforms.factored(update, *factor)
+            assert piece is not None
+            update = piece[0].update(update, piece[1])
+        return update
+
+    def kernel_to_join(self, stage: Stage, updates: list[Update]) -> Group | None:
+        outer = {update.loops[0] if update.loops else None for update in updates}
+        readers = list(self.readers.get(stage.value, ())) if stage.value else []
+        deadline = self.needed[stage.value][0] if stage.value in self.needed else math.inf
+        init = stage.result.init if stage.result else None
+        # Groups were made from the end of the block, so this goes from the nearest to the farthest.
+        for group in reversed(self.groups):
+            if group.position >= deadline or self.blocks_update_in_place(stage, group.position):
+                return None
+            fits = not group.is_closed and group.device == stage.device and outer == {group.outer_loop}
+            fits = fits and group.size < _MOST_NODES and len(group.values) < _MOST_RESULTS
+            fits = fits and len(group.reads) < _MOST_OPERANDS and not self.starts_from(group, stage)
+            if isinstance(init, SSAValue) and group.sources & self.stages.bit(init):
+                fits = False
+            if group in readers:
+                return group if fits and self.is_read_in_step(stage, group) else None
+            if fits and (group.sources & stage.sources or self.costs.iterations(updates[0].loops) <= 256):
+                return group
+        return None
+
+    def starts_from(self, group: Group, stage: Stage) -> bool:
+        """Whether the stage reads what a result of the group would update in place."""
+        inits = [result.init for result in group.nest.results if isinstance(result.init, SSAValue)]
+        return any(init in self.overwritten and stage.sources & self.stages.bit(init) for init in inits)
+
+    def is_read_in_step(self, stage: Stage, group: Group) -> bool:
+        """Whether the group can compute the map for itself at no cost, in the iteration that also stores it."""
+        if not stage.is_map or stage.value is None or stage.result is None:
+            return False
+        elements = self.costs.count(stage.result.type.numel)
+        outer: Var | None = group.outer_loop
+        return all(
+            (outer is None or outer in read.coordinates) and self.costs.evaluations(read, *site) <= elements
+            for read, site in group.reads[stage.value].items()
+        )
+
+    def write(self, dead: list[Operation]) -> None:
+        replacements: list[tuple[SSAValue, SSAValue]] = []
+        for group in reversed(self.groups):
+            nest = group.finish()
+            if not nest.results and not nest.checks:
+                continue
+            op = write_nest(nest)
+            if group.reason:
+                op.attributes["reason"] = StringAttr(group.reason)
+            self.block.insert_op_before(op, self.ops[group.position])
+            replacements += zip(group.values, op.results, strict=True)
+        for old, new in replacements:
+            old.replace_all_uses_with(new)
+        for op in dead:
+            self.block.erase_op(op)

@@ -1,0 +1,176 @@
+"""The stages of a block: one for each result of a nest and each check, in the form that fusion decides on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from xdsl.ir import Block, SSAValue
+
+from kcompile.dialects import loops, primitives, sizes
+from kcompile.dialects.types import TensorType, type_of
+from kcompile.nests import build, transforms
+from kcompile.nests.nest import Nest, Result, Update
+from kcompile.nests.reader import read_nest
+from kcompile.nests.rewriting import Rewrite
+from kcompile.nests.scalars import Fold, Node, Place, Read, Var, at_line, walk
+from kcompile.passes.fusion.costs import Costs
+
+# A fold this short is unrolled, or one vector.
+_SHORT = 32
+# Down a column, a fold touches a new cache line each step; this many stay in the first-level cache between passes.
+_SHORT_COLUMN = 256
+# A fold that no loop surrounds runs once on every thread.
+_SHORT_TOTAL = 4096
+# Fewer rows than this cannot keep the threads busy, so long ones are split among them.
+_FEW_ROWS, _LONG_ROW = 16, 1 << 16
+
+
+@dataclass(eq=False)
+class Stage:
+    value: SSAValue | None
+    """None for a check."""
+    result: Result | None
+    updates: list[Update]
+    position: int
+    line: Place
+    device: str
+    is_map: bool = False
+    sources: int = 0
+    """A bit for each tensor that it reads, itself or through maps."""
+
+
+class Stages:
+    def __init__(self, costs: Costs) -> None:
+        self.costs = costs
+        self.by_value: dict[SSAValue, Stage] = {}
+        self._bits: dict[SSAValue, int] = {}
+
+    def bit(self, tensor: SSAValue) -> int:
+        return self._bits.setdefault(tensor, 1 << len(self._bits))
+
+    def of(self, op: loops.NestOp, position: int, device: str) -> list[Stage]:
+        nest = read_nest(op)
+        stages = [self.check(check, position, device) for check in nest.checks]
+        for value, result in zip(op.results, nest.results, strict=True):
+            if result.is_map:
+                stages += self._split_off_reductions(value, result, position, nest.line)
+            else:
+                stages.append(self._add(value, self._chained(result), position, nest.line))
+        return stages
+
+    def check(self, update: Update, position: int, device: str) -> Stage:
+        stage = Stage(None, None, [update], position, update.line, device)
+        self._find_sources(stage)
+        return stage
+
+    def _add(self, value: SSAValue, result: Result, position: int, line: Place) -> Stage:
+        stage = Stage(value, result, result.updates, position, line, result.type.device, result.is_map)
+        self._find_sources(stage)
+        self.by_value[value] = stage
+        if stage.is_map:
+            self.costs.of_maps[value] = self.costs.of_map(result.updates[0])
+        return stage
+
+    def _find_sources(self, stage: Stage) -> None:
+        for tensor in Nest([], stage.updates).tensors_read():
+            producer = self.by_value.get(tensor)
+            stage.sources |= self.bit(tensor) | (producer.sources if producer and producer.is_map else 0)
+
+    def _chained(self, result: Result) -> Result:
+        """Takes over the updates of the scatter that `result` starts from, if nothing else sees that one."""
+        first = self.by_value.get(result.init) if isinstance(result.init, SSAValue) else None
+        if first is None or first.result is None or first.value is None or not first.value.has_one_use():
+            return result
+        if (
+            result.combiner == "set"
+            or first.result.combiner != result.combiner
+            or not (first.updates and result.updates)
+        ):
+            return result
+        # Only loops that run as one are worth it: apart, each scatter can have the strategy that suits it.
+        if first.updates[0].loops[:1] != result.updates[0].loops[:1]:
+            return result
+        updates, first.updates = [*first.updates, *result.updates], []
+        return replace(result, updates=updates, init=first.result.init)
+
+    def _split_off_reductions(self, value: SSAValue, result: Result, position: int, line: Place) -> Iterator[Stage]:
+        """A reduction of columns, or of a whole tensor, accumulates into a result: as a fold it would not be parallel."""
+        (update,) = result.updates
+        totals: dict[Node, Node] = {}
+        for fold in _outermost_folds(update):
+            kept = [loop for loop in update.loops if loop in fold.free]
+            reduced, term = _unnest(fold)
+            if fold.is_ragged or set(reduced) & set(kept) or not self._accumulates(kept, reduced, term):
+                continue
+            whole = fold is update.value and len(kept) == len(update.loops)
+            type = (
+                result.type if whole else TensorType.of(fold.dtype, [loop.extent for loop in kept], result.type.device)
+            )
+            order = self.by_stride([*kept, *reduced], term)
+            steps = Update(order, update.coordinates if whole else tuple(kept), term, line=fold.line)
+            start = primitives.identity(fold.combiner, fold.dtype)
+            total = value if whole else loops.NestOp.of([type], ["set"], [None], Block()).results[0]
+            yield self._add(
+                total, Result(type, [transforms.reordered(steps, order)], fold.combiner, start), position, line
+            )
+            if whole:
+                return
+            with at_line(fold.line):
+                totals[fold] = build.read(total, kept)
+        if totals:
+            result = replace(result, updates=[Rewrite(hook=totals.get).update(update)])
+        yield self._add(value, result, position, line)
+
+    def _accumulates(self, kept: list[Var], reduced: list[Var], term: Node) -> bool:
+        rows, length = self.costs.iterations(kept), self.costs.iterations(reduced)
+        if not all(isinstance(loop.extent, int) for loop in reduced) and not kept:
+            return True
+        if length <= _SHORT:
+            return False
+        if not kept:
+            return length > _SHORT_TOTAL
+        if self.by_stride([*kept, *reduced], term)[-1] in kept:
+            return length > _SHORT_COLUMN
+        return rows < _FEW_ROWS and length > _LONG_ROW
+
+    def by_stride(self, variables: list[Var], value: Node) -> tuple[Var, ...]:
+        """The order of loops that walks the largest tensor that `value` reads as it lies in memory."""
+        reads = [node for node in walk(value) if isinstance(node, Read)]
+        if not reads:
+            return tuple(variables)
+        largest = max(reads, key=lambda read: self.costs.iterations(read.free))
+        return order_by_offset(variables, type_of(largest.tensor).offset(largest.coordinates), self.costs)
+
+
+def order_by_offset(variables: list[Var], offset: sizes.Size, costs: Costs) -> tuple[Var, ...]:
+    """Longest step first. A variable without a plain step stays where it is."""
+    steps = {variable: sizes.slope(offset, variable) for variable in variables}
+    plain = {
+        variable: abs(sizes.estimate(step, costs.hints)) for variable, step in steps.items() if step not in (None, 0)
+    }
+    ordered = iter(sorted(plain, key=lambda variable: -plain[variable]))
+    return tuple(next(ordered) if variable in plain else variable for variable in variables)
+
+
+def _outermost_folds(update: Update) -> list[Fold]:
+    folds, pending, seen = [], [update.value], set()
+    while pending:
+        node = pending.pop()
+        if node in seen or not node.free <= set(update.loops):
+            continue
+        seen.add(node)
+        if isinstance(node, Fold):
+            folds.append(node)
+        else:
+            pending += node.operands
+    return folds
+
+
+def _unnest(fold: Fold) -> tuple[list[Var], Node]:
+    variables, term = [fold.variable], fold.value
+    while isinstance(term, Fold) and term.combiner == fold.combiner and not term.is_ragged:
+        if term.variable in variables:
+            break
+        variables, term = [*variables, term.variable], term.value
+    return variables, term

@@ -1,0 +1,84 @@
+"""Proves that every read and update stays inside its tensor, or has the host make sure before the launch.
+
+Expects nests as they were lowered. The verifier has seen that coordinates are built only from loop variables and
+bounded indices; this pass works out their range from the extents, the bounds and the access's own mask. Later passes
+only substitute in-range values for variables, so what is proven here stays true.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, i1
+from xdsl.passes import ModulePass
+
+from kcompile import errors
+from kcompile.dialects import host, loops, sizes
+from kcompile.dialects.literals import Arguments
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import type_of
+from kcompile.host.kernels import nests_in, source_line
+from kcompile.nests.reader import read_nest
+from kcompile.nests.scalars import TRUE, Apply, Bound, Coordinate, Node, NonNegative, Read, Var
+
+
+@dataclass(frozen=True)
+class ProveBounds(ModulePass):
+    name = "prove-bounds"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for nest in nests_in(op):
+            for margin in dict.fromkeys(_unproven(nest)):
+                if isinstance(margin, int):
+                    what = "an access is outside its tensor"
+                    raise errors.BoundsError(errors.message(what, source_line(nest)))
+                holds = host.NumberOp("operator.ge", Arguments((margin, 0)), [], [i1])
+                for check in (holds, host.RequireOp(holds.results[0], "bounds", "an access is outside its tensor")):
+                    check.location = nest.location
+                    assert nest.parent is not None
+                    nest.parent.insert_op_before(check, nest)
+
+
+def _conjuncts(mask: Node) -> set[Node]:
+    if isinstance(mask, Apply) and mask.function == "and":
+        return {conjunct for operand in mask.operands for conjunct in _conjuncts(operand)}
+    return {mask} - {TRUE}
+
+
+def _unproven(op: loops.NestOp) -> Iterator[Size]:
+    """Expressions in symbols that must be at least 0."""
+    nest = read_nest(op)
+    around = [loop for update in nest.updates for loop in update.loops]
+    if any(loop.extent == 0 for loop in around) and len(list(nest.updates)) == 1:
+        return
+    for node in nest.nodes():
+        if isinstance(node, Read):
+            yield from _margins(node.coordinates, type_of(node.tensor).shape, node.mask, around)
+        elif isinstance(node, Bound) and node.mode == "clamp" and node.mask is TRUE:
+            yield from _margins([0], [node.size], TRUE, around)
+    for result in nest.results:
+        for update in result.updates:
+            yield from _margins(update.coordinates, result.type.shape, update.mask, update.loops)
+
+
+def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, around: Sequence[Var]) -> Iterator[Size]:
+    facts = [conjunct.size for conjunct in _conjuncts(mask) if isinstance(conjunct, NonNegative)]
+    for at, size in zip(coordinates, shape, strict=True):
+        if isinstance(at, Var) and at.extent == size:
+            continue
+        # A masked bound may give 0 for an empty dimension, but not where its mask holds.
+        if isinstance(at, Coordinate) and at.bound.size == size and _conjuncts(at.bound.mask) <= _conjuncts(mask):
+            continue
+        for claim in (at, size - 1 - at):
+            ways = [claim, *(claim - fact for fact in facts)]
+            if any(map(sizes.non_negative, ways)):
+                continue
+            margin: Size = -1
+            # A loop that does not run accesses nothing.
+            empty = [-loop.extent for loop in (*around, *sizes.free(claim)) if isinstance(loop, Var)]
+            for way in (*map(sizes.least, ways), *empty):
+                margin = margin if way is None else sizes.maximum(margin, way)
+            if not sizes.non_negative(margin):
+                yield margin
