@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import ArrayAttr, StringAttr
-from xdsl.ir import Attribute, Dialect
+from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -185,6 +185,10 @@ class NonzeroOp(TensorOp):
     name = "scatter.nonzero"
     mask = operand_def(TensorType)
 
+    @classmethod
+    def of(cls, mask: SSAValue, type: Attribute) -> Self:
+        return cls.create(operands=[mask], result_types=[type])
+
     def verify_(self) -> None:
         super().verify_()
         require(dtype_of(self.mask) is DType.BOOL, "a mask must be a bool")
@@ -196,7 +200,7 @@ class NonzeroOp(TensorOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[parser.parse_operand()], result_types=[parse_type(parser)])
+        return cls.of(parser.parse_operand(), parse_type(parser))
 
 
 Scatter = Dialect("scatter", [GatherOp, UpdateOp, NonzeroOp])

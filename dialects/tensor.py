@@ -201,6 +201,10 @@ class ReshapeOp(TensorOp):
     name = "tensor.reshape"
     source = operand_def(TensorType)
 
+    @classmethod
+    def of(cls, source: SSAValue, type: Attribute) -> Self:
+        return cls.create(operands=[source], result_types=[type])
+
     def verify_(self) -> None:
         super().verify_()
         self.verify_same_dtype(self.operands)
@@ -212,7 +216,7 @@ class ReshapeOp(TensorOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[parser.parse_operand()], result_types=[parse_type(parser)])
+        return cls.of(parser.parse_operand(), parse_type(parser))
 
 
 @irdl_op_definition

@@ -136,18 +136,18 @@ class _Selection:
 
 
 def _apply(function: str, operands: Sequence[SSAValue], dtype: DType) -> Operation:
-    return scalars.ApplyOp.create(operands, [dtype.scalar_type], {"function": StringAttr(function)})
+    properties = {"function": StringAttr(function)}
+    return scalars.ApplyOp.create(operands=operands, result_types=[dtype.scalar_type], properties=properties)
 
 
 def _or_identity(combiner: str, given: DType, dtype: DType) -> Block:
     """The body of a map from a mask and an element to what the element adds to a reduction."""
     body = Block(arg_types=[DType.BOOL.scalar_type, given.scalar_type])
     converted = _apply("cast", [body.args[1]], dtype)
-    identity = scalars.ConstantOp.create(
-        [], [dtype.scalar_type], {"value": NumberAttr(primitives.identity(combiner, dtype))}
-    )
+    value = NumberAttr(primitives.identity(combiner, dtype))
+    identity = scalars.ConstantOp.create(result_types=[dtype.scalar_type], properties={"value": value})
     chosen = _apply("select", [body.args[0], converted.results[0], identity.results[0]], dtype)
-    body.add_ops([converted, identity, chosen, tensor.YieldOp.create(chosen.results)])
+    body.add_ops([converted, identity, chosen, tensor.YieldOp.create(operands=chosen.results)])
     return body
 
 

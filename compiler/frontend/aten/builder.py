@@ -182,7 +182,7 @@ class Builder:
 
     def reshape(self, x: Tensor, shape: At) -> Tensor:
         if [size for size in shape if size != 1] != [size for size in x.shape if size != 1]:
-            return self._tensor(tensor.ReshapeOp.create([x.value], [self.tensor_type(x.dtype, shape)]))
+            return self._tensor(tensor.ReshapeOp.of(x.value, self.tensor_type(x.dtype, shape)))
 
         def place(at: At) -> At:
             moving = (coordinate for coordinate, size in zip(at, shape, strict=True) if size != 1)

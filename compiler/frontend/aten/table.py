@@ -119,4 +119,4 @@ class Call(Builder):
             if isinstance(op, scatter.NonzeroOp) and op.parent is self.block and type_of(op.result).shape == (count,):
                 return Tensor(op.result)
         self.measure(count, self.sum(mask))
-        return Tensor(self.add(scatter.NonzeroOp.create([mask.value], [self.tensor_type(DType.I64, [count])]))[0])
+        return Tensor(self.add(scatter.NonzeroOp.of(mask.value, self.tensor_type(DType.I64, [count])))[0])

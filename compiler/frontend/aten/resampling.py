@@ -1,0 +1,161 @@
+"""Interpolation: upsampling, forward and backward, and grid sampling. An output is a weighted sum of a few taps."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import DType
+from kcompile.frontend.aten.builder import At, Scalar, Tensor, scalar, widened
+from kcompile.frontend.aten.formulas import absolute, at_least, clamp, equal, floor, like
+from kcompile.frontend.aten.table import Call, decline_unless, lowers
+from kcompile.nests import build
+from kcompile.nests.build import apply, cast, select
+from kcompile.nests.nest import Result, Update, variables
+from kcompile.nests.scalars import TRUE, Node
+
+_KEYS = -0.75  # the free parameter of torch's cubic kernel
+
+
+class _Tap(NamedTuple):
+    """In one dimension: a position, as a whole float, and its weight."""
+
+    position: Node
+    weight: Node
+
+
+def _nearest(source: Node) -> list[_Tap]:
+    return [_Tap(floor(source), like(source, 1))]
+
+
+def _linear(source: Node) -> list[_Tap]:
+    low = floor(source)
+    return [_Tap(low, 1 - (source - low)), _Tap(low + 1, source - low)]
+
+
+def _cubic(source: Node) -> list[_Tap]:
+    def near(x: Node) -> Node:
+        return ((_KEYS + 2) * x - (_KEYS + 3)) * x * x + 1
+
+    def far(x: Node) -> Node:
+        return ((_KEYS * x - 5 * _KEYS) * x + 8 * _KEYS) * x - 4 * _KEYS
+
+    low = floor(source)
+    t = source - low
+    weights = (far(t + 1), near(t), near(1 - t), far(2 - t))
+    return [_Tap(low + offset, weight) for offset, weight in enumerate(weights, -1)]
+
+
+def _corners(taps: Sequence[Sequence[_Tap]], shape: At) -> Iterator[tuple[Sequence[_Tap], list[Size], Node]]:
+    """Each choice of one tap in every dimension, with its clamped coordinates and its weight."""
+    for corner in itertools.product(*taps):
+        place = [build.bound(tap.position, size, "clamp") for tap, size in zip(corner, shape, strict=True)]
+        yield corner, place, functools.reduce(operator.mul, (tap.weight for tap in corner))
+
+
+def _upsampling_taps(
+    name: str, at: Size, size: Size, count: Size, aligned: bool, factor: Scalar | None, dtype: DType
+) -> list[_Tap]:
+    """Output `at` of `count`, from an input of this size. The floats round as in eager, which decides the taps."""
+    position = scalar(at, dtype)
+    if aligned:
+        scale = scalar(size - 1, dtype) / at_least(scalar(count - 1, dtype), 1)
+    elif factor is None or factor == 0:
+        scale = scalar(size, dtype) / scalar(count, dtype)
+    else:
+        scale = cast(1 / scalar(factor, DType.F64), dtype)
+    if "nearest" in name:
+        return _nearest(cast(scale * (position + 0.5 if "exact" in name else position), DType.F32))
+    source = scale * position if aligned else scale * (position + 0.5) - 0.5
+    if "cubic" in name:
+        return _cubic(source)
+    return _linear(select(equal(build.index(size), build.index(count)), position, at_least(source, 0)))
+
+
+def _upsampled_corners(
+    b: Call, at: At, inputs: At, outputs: At, options: Sequence[Any]
+) -> Iterator[tuple[Sequence[_Tap], list[Size], Node]]:
+    aligned, factors = (False, options) if "nearest" in b.name else (options[0], options[1:])
+    dimensions = zip(at[2:], inputs[2:], outputs[2:], factors, strict=True)
+    wide = widened(b.dtype) if b.dtype.is_float else DType.F32
+    taps = [_upsampling_taps(b.name, *dimension[:3], aligned, dimension[3], wide) for dimension in dimensions]
+    return _corners(taps, inputs[2:])
+
+
+_UPSAMPLINGS = [
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+]
+
+
+@lowers(" ".join(_UPSAMPLINGS))
+def _upsample(b: Call, x: Tensor, shape: At, *options: Any) -> Tensor:
+    decline_unless(x.dtype.is_float or (x.dtype is DType.U8 and "nearest" in b.name))
+    wide = widened(x.dtype)
+
+    def element(at: At) -> Node:
+        corners = _upsampled_corners(b, at, x.shape, b.shape, options)
+        terms = (cast(x.read((*at[:2], *place)), wide) * cast(weight, wide) for _, place, weight in corners)
+        return functools.reduce(operator.add, terms)
+
+    return b.tabulate(x.dtype, b.shape, element)
+
+
+@lowers(" ".join(f"{name}_backward" for name in _UPSAMPLINGS))
+def _upsample_backward(b: Call, grad: Tensor, outputs: At, inputs: At, *options: Any) -> Tensor:
+    at, wide = variables(grad.shape), widened(b.dtype)
+    updates = [
+        Update(at, (*at[:2], *place), cast(grad.read(at), wide) * cast(weight, wide))
+        for _, place, weight in _upsampled_corners(b, at, b.shape, grad.shape, options)
+    ]
+    return b.nest(Result(b.tensor_type(wide, b.shape), updates, "add", 0))
+
+
+def _reflected(source: Node, size: Node, aligned: bool) -> Node:
+    low, span = (0.0, size - 1) if aligned else (-0.5, size)
+    distance = absolute(source - low)
+    rest, is_even = apply("fmod", distance, span), equal(apply("fmod", floor(distance / span), 2), 0)
+    return clamp(select(span > 0, select(is_even, rest, span - rest) + low, 0), 0, size - 1)
+
+
+_PADDINGS: list[Callable[[Node, Node, bool], Node]] = [
+    lambda source, size, aligned: source,
+    lambda source, size, aligned: select(source > 0, select(source < size - 1, source, size - 1), 0),
+    _reflected,
+]
+"""By torch's number for the mode: zeros, border, reflection."""
+
+
+def _sampling_taps(point: Node, size: Node, mode: int, padding: int, aligned: bool) -> list[_Tap]:
+    """`mode` is torch's number: bilinear, nearest, bicubic."""
+    source = (point + 1) * ((size - 1) / 2) if aligned else (point + 1) * (size / 2) - 0.5
+    pad = _PADDINGS[padding]
+    if mode == 2:
+        return [_Tap(pad(tap.position, size, aligned), tap.weight) for tap in _cubic(source)]
+    source = pad(source, size, aligned)
+    return _nearest(apply("round", source)) if mode == 1 else _linear(source)
+
+
+@lowers("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(b: Call, x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
+    decline_unless(x.dtype in (DType.F32, DType.F64) and grid.dtype is x.dtype and (mode != 2 or x.rank == 4))
+    spatial = x.shape[2:]
+
+    def element(at: At) -> Node:
+        # The grid lists a point's coordinates from the last dimension backwards.
+        points = [grid.read((at[0], *at[2:], component)) for component in reversed(range(len(spatial)))]
+        limits = [scalar(size, x.dtype) for size in spatial]
+        taps = [_sampling_taps(point, size, mode, padding, aligned) for point, size in zip(points, limits, strict=True)]
+        terms = []
+        for corner, place, weight in _corners(taps, spatial):
+            inside: Node = TRUE
+            for tap, size in zip(corner, limits, strict=True):
+                inside &= (tap.position >= 0) & (tap.position < size)
+            terms.append(select(inside, x.read((*at[:2], *place)), 0) * weight)
+        return functools.reduce(operator.add, terms)
+
+    return b.tabulate(x.dtype, b.shape, element)
