@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import importlib
 import sys
 from collections.abc import Callable
 from types import MethodType
@@ -12,9 +14,22 @@ import torch
 
 from kcompile import backend, limits
 from kcompile.errors import CompileError, message
+from kcompile.frontend.history import History
 from kcompile.options import Options
 
 _MISS = object()
+
+
+@functools.cache
+def front_end() -> Any:
+    """Imports the compiler. Collecting garbage meanwhile finds none, and takes a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module("kcompile.frontend.variants")
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Compiled:
@@ -26,7 +41,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.options = options
         self.variants: tuple[Callable[..., Any], ...] = ()
-        self._history: Any = None
+        self._history = History()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for variant in self.variants:
@@ -36,9 +51,7 @@ class Compiled:
         return self._compile_and_call(args, kwargs)
 
     def _compile_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from kcompile.frontend import variants
-        from kcompile.frontend.history import History
-
+        variants = front_end()
         if variants.is_being_traced():
             return self.__wrapped__(*args, **kwargs)
         # Another thread's trace makes guards fail while it lasts, and may have compiled this very variant.
@@ -48,7 +61,6 @@ class Compiled:
                 if result is not _MISS:
                     return result
             self._check_variant_count()
-            self._history = self._history or History()
             variant = variants.compile_variant(self.__wrapped__, args, kwargs, self._history, self.options)
             self.variants = (variant, *self.variants)
             result = variant(args, kwargs, _MISS)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kcompile.api import unwrapped
+from kcompile.api import front_end, unwrapped
 from kcompile.errors import message
 from kcompile.options import OptionError
 
@@ -44,11 +44,9 @@ def _describe(name: str, compilation: Any) -> Iterator[str]:
 def _passes(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None = None
 ) -> list[tuple[str, Any]]:
-    from kcompile.frontend.variants import executables_of
-
     compiled, bound = unwrapped(function)
     options = replace(compiled.options, target=compiled.options.target or target)
-    executables = executables_of(compiled.__wrapped__, (*bound, *args), kwargs, options)
+    executables = front_end().executables_of(compiled.__wrapped__, (*bound, *args), kwargs, options)
     return [(executable.name, executable.compiled(executable.imported())) for executable in executables]
 
 

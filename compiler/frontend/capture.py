@@ -126,7 +126,8 @@ class _Attempt:
         if self.watch.tests_types_without_hooks and self.recorder.symbols.backed:
             raise CompileError(message("a symbolic number would not pass for an int or a float here"))
         results = Results(self.inputs)
-        after = results.lines(returned, self.session.deferred, self._undo())
+        with private.without_torch_function():
+            after = results.lines(returned, self.session.deferred, self._undo())
         if torch.is_grad_enabled() != grad_mode:
             after.insert(0, f"torch.set_grad_enabled({not grad_mode})")
         stage, symbols = self._stage(results)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from kcompile.frontend import branches
+from kcompile.frontend.collecting import Collected, joining
 from kcompile.frontend.paths import negated, truth
 from kcompile.frontend.recorder import active
 from kcompile.frontend.session import session
@@ -68,6 +69,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and isinstance(args[0], Tensor):
         return torch.nn.Parameter if isinstance(args[0], torch.nn.Parameter) else Tensor
+    if len(args) == 1 and isinstance(args[0], Collected):
+        return list
     return kind_of(args[0]) if len(args) == 1 else type(*args, **kwargs)
 
 
@@ -181,6 +184,8 @@ _REPLACEMENTS: dict[int, Any] = {
         builtins.print: _print,
         checkpoint: _without_checkpoint,
         torch.ops.higher_order.tag_activation_checkpoint: _without_checkpoint,
+        torch.stack: joining(torch.stack),
+        torch.cat: joining(torch.cat),
         torch.cond: _cond,
         torch.ops.higher_order.cond: _cond,
         **{function: _volatile(function) for function in _VOLATILE},

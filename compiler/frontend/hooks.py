@@ -13,6 +13,7 @@ from torch import Tensor
 from kcompile import limits
 from kcompile.errors import CompileError
 from kcompile.frontend import branches, paths
+from kcompile.frontend.collecting import private_lists
 from kcompile.frontend.functions import callee
 from kcompile.frontend.loops import NotWorthRolling, Roll
 from kcompile.frontend.paths import truth
@@ -152,7 +153,7 @@ def iterate(iterable: Any, body: Callable[[Any], None], stopped: Thunk) -> None:
     if sequence is not None:
         count = sequence.count
         if is_unbacked(count):
-            return _roll_for(sequence, 0, body, stopped)
+            return _roll_for(sequence, 0, body, stopped, private_lists(body))
         if session().may_roll and (isinstance(count, SYMBOLIC) or count > _SHORT):
             return _roll_or_unroll(sequence, body, stopped)
     _unroll(plain(iterable), body, stopped)
@@ -170,13 +171,13 @@ def _unroll(items: Any, body: Callable[[Any], None], stopped: Thunk) -> None:
 
 def _roll_or_unroll(sequence: _Steps, body: Callable[[Any], None], stopped: Thunk) -> None:
     """The first step often differs, by giving a variable its type, so a second attempt leaves it out of the loop."""
-    recorder = active()
+    recorder, lists = active(), private_lists(body)
     for done in (0, 1):
         if truth(stopped()) is True or sequence.count <= done:
             return
         effects = len(recorder.scope.effects)
         try:
-            _roll_for(sequence, done, body, stopped)
+            _roll_for(sequence, done, body, stopped, lists)
         except NotWorthRolling:
             break
         except (Exception, Escape) as reason:
@@ -190,14 +191,12 @@ def _roll_or_unroll(sequence: _Steps, body: Callable[[Any], None], stopped: Thun
     _unroll((sequence.item(index) for index in range(done, int(sequence.count))), body, stopped)
 
 
-def _roll_for(sequence: _Steps, done: int, body: Callable[[Any], None], stopped: Thunk) -> None:
+def _roll_for(sequence: _Steps, done: int, body: Any, stopped: Thunk, lists: list[Any]) -> None:
     def step(index: Any) -> Any:
         body(sequence.item(index + done))
         return neither(stopped())
 
-    Roll(step, body, stopped, may_decline=not is_unbacked(sequence.count)).run(
-        sequence.count - done, neither(stopped())
-    )
+    Roll(step, sequence.count - done, (body, stopped), lists).run(neither(stopped()))
 
 
 def repeat(test: Thunk, body: Thunk, stopped: Thunk) -> None:
@@ -215,7 +214,7 @@ def repeat(test: Thunk, body: Thunk, stopped: Thunk) -> None:
         body()
         counter.step()
     if condition is not False:
-        Roll(step, test, body, stopped).run(None, condition)
+        Roll(step, None, (test, body, stopped)).run(condition)
 
 
 class _StepCounter:

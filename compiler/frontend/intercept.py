@@ -170,13 +170,30 @@ def _backward(function: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
-    """A 0-dim integer tensor selects, as a number does. torch would force it to a constant."""
+    """A symbolic int, or a 0-dim integer tensor, selects as any int does. torch would force it to a constant."""
 
     def number(item: Any) -> Any:
         is_scalar = isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int64, torch.int32)
         return item.item() if is_scalar and not private.is_transformed(item) else item
 
-    return function(tensor, tuple(map(number, index)) if type(index) is tuple else number(index), *value)
+    def dimensions(item: Any) -> int:
+        if isinstance(item, Tensor):
+            return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1
+        return int(not (item is None or item is ... or isinstance(item, bool)))
+
+    items = [number(item) for item in (index if type(index) is tuple else (index,))]
+    if not any(isinstance(item, torch.SymInt) for item in items):
+        return function(tensor, tuple(items) if type(index) is tuple else items[0], *value)
+    unnamed, dim, rest = tensor.dim() - sum(map(dimensions, items)), 0, []
+    if unnamed < 0:
+        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
+    for item in items:
+        if isinstance(item, torch.SymInt):
+            tensor = tensor.select(dim, item)
+        else:
+            rest.append(item)
+            dim += unnamed if item is ... else dimensions(item)
+    return function(tensor, tuple(rest), *value)
 
 
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kcompile.frontend import blocks, paths, regions
+from kcompile.frontend.collecting import Appender, Collected
 from kcompile.frontend.graph import Meta
 from kcompile.frontend.recorder import active, requires_grad
 from kcompile.frontend.session import session
@@ -38,27 +39,33 @@ class _Carried:
 class Roll:
     """One attempt to make a loop. `step(index)` runs the body and gives the condition for going on."""
 
-    def __init__(self, step: Callable[[Any], Any], *functions: Any, may_decline: bool = False) -> None:
-        self.step, self.may_decline, self.recorder = step, may_decline, active()
+    def __init__(
+        self, step: Callable[[Any], Any], limit: Any, functions: Sequence[Any], lists: Sequence[Any] = ()
+    ) -> None:
+        """`lists` are the cells of lists that the steps may append to."""
+        self.step, self.limit, self.lists, self.recorder = step, limit, lists, active()
         self.before = paths.snapshot(*functions)
         self.templates: dict[Slot, Any] = {}  # each changed slot's value, with `_Carried` for what varies
         self.dropped: dict[Slot, Unmergeable] = {}
         self.carried: list[_Carried] = []
+        self.collected: dict[Slot, _Carried | None] = {}
         self.is_settled = False
 
-    def run(self, limit: Any, condition: Any) -> None:
+    def run(self, condition: Any) -> None:
         if self.before.iterators:
             raise self.recorder.refusal("a loop on tensor values uses an iterator made outside it")
         for _ in range(_PASSES):
             scope, index, again = self._pass()
             if self.is_settled:
+                if self.collected and not (condition is True and again is True):
+                    raise self._changes_length()
                 with self.recorder.at(self.recorder.line()):
-                    return self._emit(scope, index, again, limit, condition)
+                    return self._emit(scope, index, again, condition)
         raise self.recorder.refusal("the types of this loop's variables keep changing from step to step")
 
     def _pass(self) -> tuple[Scope, Any, Any]:
         recorder, count = self.recorder, self.recorder.count
-        index = recorder.symbols.unbacked(int, least=0)
+        index = recorder.symbols.unbacked(int, 0, self.limit - 1 if type(self.limit) is int else None)
         with recorder.inside(Scope(recorder.scope)) as scope:
             try:
                 self._enter()
@@ -68,18 +75,41 @@ class Roll:
                 raise
             finally:
                 changes, resized = self.before.undo()
-            if resized:
-                raise recorder.refusal(
-                    "a loop on tensor values changes the length of a list or set",
-                    "Write into a tensor that is made before the loop.",
-                )
-            if self.may_decline and count == recorder.count:
+            if self.limit is not None and not is_unbacked(self.limit) and count == recorder.count:
                 raise NotWorthRolling
-            self.is_settled = True
+            self.is_settled = not resized
+            for holder in resized:
+                self.collected[self._slot_of_list(holder.target)] = None
             for slot in self.templates | changes:
-                after = changes[slot] if slot in changes else self.before.before(slot)
-                self._leave(slot, transform(after, scope.outer_of, paths.opens), scope, index)
+                if slot not in self.collected and slot.holder not in resized:
+                    after = changes[slot] if slot in changes else self.before.before(slot)
+                    self._leave(slot, transform(after, scope.outer_of, paths.opens), scope, index)
+            for slot in self.collected if self.is_settled else ():
+                self.collected[slot] = self._collect(changes[slot], scope, index)
         return scope, index, again
+
+    def _changes_length(self) -> Exception:
+        return self.recorder.refusal(
+            "a loop on tensor values changes the length of a list or set",
+            "Write into a tensor that is made before the loop.",
+        )
+
+    def _slot_of_list(self, target: Any) -> Slot:
+        cell = next((cell for cell in self.lists if cell.cell_contents is target), None)
+        if cell is None:
+            raise self._changes_length()
+        return self.before.slot_of(cell)
+
+    def _collect(self, appender: Any, scope: Scope, index: Any) -> _Carried:
+        """A carried tensor with a row for each step."""
+        items = appender.items if isinstance(appender, Appender) else []
+        if len(items) != 1 or not isinstance(items[0], Tensor) or any(entry.storage.writes for entry in scope.inputs):
+            raise self._changes_length()
+        row = Meta.of(items[0])
+        paths.check_escapes(row, scope, [index, *(item.entry for item in self.carried)])
+        rows = _Carried(ABSENT, row.reshaped((self.limit, *row.shape)))
+        rows.exit = self._open(rows).select_scatter(items[0], 0, index)
+        return rows
 
     def _enter(self) -> None:
         self.carried = []
@@ -90,6 +120,8 @@ class Roll:
             paths.assign(slot, ABSENT if self.before.before(slot) is ABSENT else value)
         for slot in self.dropped:
             paths.assign(slot, ABSENT)
+        for slot in self.collected:
+            paths.assign(slot, Appender())
 
     def _open(self, leaf: Any) -> Any:
         if not isinstance(leaf, _Carried):
@@ -156,7 +188,8 @@ class Roll:
                     "The number of steps depends on tensor values, so it must keep one type, dtype and shape.",
                 ) from None
 
-    def _emit(self, scope: Scope, index: Any, again: Any, limit: Any, condition: Any) -> None:
+    def _emit(self, scope: Scope, index: Any, again: Any, condition: Any) -> None:
+        limit = self.limit
         written = paths.written([scope])
         entries = [scope.adopted[id(outer)] for outer in written]
         invariant = [entry for entry in scope.adopted.values() if entry not in entries]
@@ -181,6 +214,8 @@ class Roll:
             paths.assign(slot, value)
             if not always_runs and slot.variable != paths.RESULT and self.before.before(slot) is ABSENT:
                 self._require_a_step(slot, value, steps)
+        for slot, rows in self.collected.items():
+            paths.assign(slot, Collected(self.before.before(slot), results[rows]))
         for slot, reason in self.dropped.items():
             paths.give_up_on(slot, reason)
 

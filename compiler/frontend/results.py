@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kcompile.errors import CompileError, message
 from kcompile.frontend import private
+from kcompile.frontend.collecting import Collected
 from kcompile.frontend.generated import tuple_of
 from kcompile.frontend.graph import Meta, Value
 from kcompile.frontend.inputs import Inputs, Lifted
@@ -135,7 +136,7 @@ class Results:
                 raise CompileError(message("a tensor escapes from vmap or grad"))
             else:
                 self._tensors[self.recorder.alias(value).storage].append((name, value))
-        elif type(value) is list:
+        elif type(value) in (list, Collected):
             self._lines.append(f"{name} = [{', '.join(map(self.expression, value))}]")
         elif type(value) is dict:
             pairs = [f"{self.expression(key)}: {self.expression(item)}" for key, item in value.items()]

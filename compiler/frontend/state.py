@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections import deque
+from collections import UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -124,18 +124,21 @@ class Snapshot:
     def before(self, slot: Slot) -> Any:
         return self._before[slot.holder].get(slot.key, ABSENT)
 
-    def undo(self) -> tuple[dict[Slot, Any], bool]:
-        """Restores the state. Gives the values that it replaced, and whether a list or set had changed size."""
+    def slot_of(self, cell: CellType) -> Slot:
+        return next(Slot(holder, 0) for holder in self._before if holder.target is cell)
+
+    def undo(self) -> tuple[dict[Slot, Any], list[Holder]]:
+        """Restores the state. Gives the values that it replaced, and the lists and sets that had changed size."""
         known = {id(holder.target): holder for holder in self._before}
         for holder, contents in self._shared[self._known :]:
             self._before[known.get(id(holder.target), holder)] = contents
         self._known = len(self._shared)
-        changes, resized = {}, False
+        changes, resized = {}, []
         for holder, before in self._before.items():
             after = holder.read()
             keys = holder.changes(before, after)
             if keys:
-                resized |= not holder.is_resizable_by_key and before.keys() != after.keys()
+                resized += [holder] if not holder.is_resizable_by_key and before.keys() != after.keys() else []
                 changes.update({Slot(holder, key): after.get(key, ABSENT) for key in keys})
                 holder.restore(before)
         return changes, resized
@@ -146,6 +149,8 @@ class Snapshot:
             if isinstance(item, (torch.Tensor, *NUMBERS, str, type, ModuleType)) or id(item) in self._seen:
                 continue
             self._seen.add(id(item))
+            if isinstance(item, UserList):
+                pending.append(item.data)
             if is_opaque(item):
                 continue
             if isinstance(item, FunctionType):

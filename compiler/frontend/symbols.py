@@ -66,7 +66,7 @@ class Symbols(ShapeEnv):
     def number(self, value: int | float) -> Any:
         return self._backed(self.create_unspecified_symbol(value, self._source(), DimDynamic.DYNAMIC), value)
 
-    def unbacked(self, kind: type, least: int | None = None) -> Any:
+    def unbacked(self, kind: type, least: int | None = None, most: int | None = None) -> Any:
         self.in_use = True
         create: dict[type, Callable[[], Any]] = {
             int: self.create_unbacked_symint,
@@ -75,7 +75,9 @@ class Symbols(ShapeEnv):
         }
         number = create[kind]()
         if least is not None:
-            self.var_to_range[number.node.expr] &= ValueRanges(least, self.var_to_range[number.node.expr].upper)
+            self.var_to_range[number.node.expr] &= ValueRanges(
+                least, self.var_to_range[number.node.expr].upper if most is None else max(most, least + 1)
+            )
         return number
 
     def apply(self, function: Callable[..., Any], kind: type, arguments: tuple[Any, ...]) -> Any:
@@ -174,9 +176,16 @@ class Symbols(ShapeEnv):
         if not any(self.is_unbacked(symbol) for symbol in (a, *tgt.free_symbols)):
             super()._set_replacement(a, tgt, msg)
 
+    # torch words a stack trace for every symbol and guard, and spends a second importing its exporter to do so.
+
     def _get_stack_summary(self, *args: Any, **kwargs: Any) -> Any:
-        # torch words a stack trace for every symbol and guard, and imports its exporter to do so.
         return "", ""
+
+    def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _log_guard(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def _source(self) -> ConstantSource:
         return ConstantSource(f"symbol{len(self._hints)}")

@@ -138,10 +138,18 @@ def swaps_buffers(x):
     return old
 
 
+def collects_states(x):
+    state, states = x, [x]
+    for step in range(20):
+        state = (state + x.repeat(21)[step : step + 4]).tanh()
+        states.append(state)
+    return torch.stack(states, dim=1), torch.cat(states), states[-2] * 2
+
+
 PROGRAMS = [
     *(sqrl, ladder, nested_exit, connectives, updates_containers, builtins_on_tensors),
     *(halve_until_small, newton, until_break, long_loop, break_and_continue, short_loop_with_exit),
-    *(branch_inside_loop, writes_rows, sizes_differ, swaps_buffers),
+    *(branch_inside_loop, writes_rows, sizes_differ, swaps_buffers, collects_states),
 ]
 
 
@@ -158,6 +166,13 @@ def test_gradients_follow_the_path_taken(program):
     compiled = kcompile.compile(program, strict=True)
     for x in SAMPLES:
         assert_same(program, compiled, x.double().requires_grad_(), target="cpu", grad=True)
+
+
+@pytest.mark.parametrize(
+    "program", [long_loop, break_and_continue, branch_inside_loop, writes_rows, swaps_buffers, collects_states]
+)
+def test_a_long_loop_stays_a_loop(program):
+    assert "host.while" in kcompile.emit(program, "tensor", POSITIVE)
 
 
 @pytest.mark.parametrize("program", [sqrl, newton, long_loop])

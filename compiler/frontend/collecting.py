@@ -1,0 +1,69 @@
+"""`results.append(h)` in a loop that stays a loop: the rows go into one tensor, which `torch.stack` takes whole."""
+
+from __future__ import annotations
+
+import sys
+from collections import UserList
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcompile.frontend.state import Holder
+
+
+def private_lists(body: Any) -> list[Any]:
+    """The cells of a loop's body that hold the only reference to a list, so that nothing can see it swapped."""
+    cells = [cell for cell in body.__closure__ or () if type(Holder(cell).read().get(0)) is list]
+    return [cell for cell in cells if sys.getrefcount(cell.cell_contents) == 2]  # the cell's, and the argument's
+
+
+class Appender:
+    """Stands in for the list while a step is traced. Any other use of it fails, and the loop is unrolled instead."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+
+    def append(self, item: Any) -> None:
+        self.items.append(item)
+
+    def __bool__(self) -> bool:
+        raise TypeError("the list is read inside the loop")
+
+
+class Collected(UserList[Any]):
+    """The list after the loop: what it held before, then the rows of a tensor, split only if they are asked for."""
+
+    def __init__(self, earlier: Any = (), rows: Tensor | None = None) -> None:
+        self._earlier, self._rows = list(earlier), rows
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return self._earlier if self._rows is None else [*self._earlier, *self._rows.unbind(0)]
+
+    def __copy__(self) -> Collected:
+        return Collected(self.data)
+
+    def pieces(self, dim: int, stacks: bool) -> list[Tensor]:
+        """Tensors to concatenate along `dim`."""
+        if self._rows is None or "data" in vars(self):
+            return [item.unsqueeze(dim) if stacks else item for item in self.data]
+        earlier = [item.unsqueeze(dim) if stacks else item for item in self._earlier]
+        if stacks:
+            return [*earlier, self._rows.movedim(0, dim)]
+        dim = range(self._rows.dim() - 1)[dim]
+        return [*earlier, self._rows.movedim(0, dim).flatten(dim, dim + 1)]
+
+
+def joining(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.stack` or `torch.cat`, for a list that may have been collected."""
+
+    def join(*args: Any, **kwargs: Any) -> Tensor:
+        if not args or not isinstance(args[0], Collected):
+            return function(*args, **kwargs)
+        dim = args[1] if len(args) > 1 else kwargs.pop("dim", kwargs.pop("axis", 0))
+        return torch.cat(args[0].pieces(dim, function is torch.stack), dim, **kwargs).contiguous()
+
+    return join
