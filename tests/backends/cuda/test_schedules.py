@@ -1,0 +1,233 @@
+"""Each GPU schedule gives eager's answer, at sizes that choose it and at their edges, and does what it is for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from differential import assert_same, check
+
+import kcompile
+from kcompile.backends.cuda.sim.counters import sector_use
+from kcompile.backends.cuda.sim.driver import SIMULATOR
+from kcompile.dialects import primitives
+
+
+def counted(fn, *args):
+    """The simulator's counts for one call, which is also compared with eager."""
+    with SIMULATOR.counting() as launches:
+        check(fn, *args, target="cuda-sim")
+    return launches
+
+
+def ptx_of(fn, *args):
+    return kcompile.emit(kcompile.compile(fn, target="cuda"), "ptx", *args)
+
+
+def affine(x):
+    return x * 2 + 1
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_a_map_moves_16_bytes_at_a_time_and_finishes_its_tail(gpu, dtype):
+    x = (torch.rand(7, 143) * 100).to(dtype)
+    check(affine, x, target=gpu)
+    text = ptx_of(affine, x)
+    assert any(f"ld.global.nc.{vector}" in text for vector in ("v4.b32", "v2.b64", "v4.u32", "v4.f32", "v2.f64"))
+
+
+def test_a_misaligned_view_takes_the_general_kernel(gpu):
+    x, compiled = torch.randn(1030), kcompile.compile(affine, target=gpu)
+    for start in (0, 1, 4, 3):
+        assert_same(affine, compiled, x[start : start + 1024], target=gpu)
+
+
+def test_sizes_that_stop_being_multiples_of_the_vector(gpu):
+    def rows(x, bias):
+        return (x + bias).softmax(1), x * bias
+
+    compiled = kcompile.compile(rows, target=gpu, strict=True)
+    for shape in [(5, 64), (6, 128), (7, 131), (3, 2), (9, 256)]:
+        assert_same(rows, compiled, torch.randn(shape), torch.randn(shape[1]), target=gpu)
+
+
+def test_more_elements_than_the_grid_has_threads(gpu):
+    check(affine, torch.randn(300_001, dtype=torch.float64), target=gpu)
+
+
+@pytest.mark.parametrize("shape", [(300, 3), (300, 7), (130, 24), (70, 100), (33, 768), (3, 5000), (2, 40_003)])
+def test_rows(gpu, shape):
+    check(lambda x: (x.softmax(1), x.var(1), x.argmax(1)), torch.randn(shape), target=gpu)
+
+
+@pytest.mark.parametrize("shape", [(9, 100), (3000, 3), (2001, 36)])
+def test_columns(gpu, shape):
+    check(lambda x: (x.sum(0), x.amax(0), x.softmax(0)), torch.randn(shape), target=gpu)
+
+
+@pytest.mark.parametrize("size", [1, 100, 4097, 70_000])
+def test_whole_tensors(gpu, size):
+    check(lambda x: (x / x.abs().sum(), x.std(unbiased=False), x.argmin()), torch.randn(size), target=gpu)
+
+
+def test_a_reduction_over_separate_dimensions(gpu):
+    check(lambda x: x - x.mean((0, 2, 3), keepdim=True), torch.randn(16, 3, 50, 52), target=gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int64, torch.bfloat16, torch.float64])
+def test_every_width_goes_through_shuffles(gpu, dtype):
+    x = (torch.rand(5, 2000) * 1.001).to(dtype)
+    check(lambda x: (x.amax(1), x[:, :20].amin(1), x.sum(1)), x, target=gpu)
+
+
+def test_a_nan_survives_a_teams_maximum(gpu):
+    x = torch.randn(40, 300)
+    x[::3, 17] = torch.nan
+    check(lambda x: (x.amax(1), x.amin(0), x.max()), x, target=gpu)
+
+
+@pytest.mark.parametrize("shape, dim", [((100, 5), 1), ((40, 70), 1), ((3, 1500), 1), ((50, 64), 0), ((20_000,), 0)])
+def test_scans(gpu, shape, dim):
+    check(lambda x: x.cumsum(dim), torch.randint(-9, 9, shape), target=gpu)
+
+
+def test_a_row_is_read_once_by_layer_norm():
+    x = torch.randn(64, 768)
+    (launch,) = counted(lambda x: F.layer_norm(x, (768,)), x)
+    assert launch.bytes_read == x.nbytes and sector_use([launch]) == 1 and launch.bank_conflicts == 0
+
+
+def test_a_long_reduction_is_shared_among_blocks_without_atomics():
+    first, *rest = counted(lambda x: x.sum(0), torch.randn(4096, 32))
+    assert first.blocks > 1 and not any(launch.global_atomics for launch in (first, *rest))
+
+
+def test_in_place_beside_a_row_reduction(gpu):
+    def accumulate(total, x):
+        total.add_((x * total[:, None]).sum(1))
+
+    for columns in (16, 3000):
+        check(accumulate, torch.randn(40), torch.randn(40, columns), target=gpu)
+
+
+def test_a_scalar_updated_in_place_while_every_block_reads_it(gpu):
+    def step(count, x):
+        scaled = x * count
+        count.add_(1)
+        return scaled
+
+    check(step, torch.tensor(3.0), torch.randn(5000), target=gpu)
+
+
+def scatter(reducer):
+    return lambda base, index, source: base.scatter_reduce(0, index, source, reducer)
+
+
+@pytest.mark.parametrize("reducer", ["sum", "prod", "amax", "amin"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int32, torch.bfloat16, torch.float32, torch.float64])
+def test_every_atomic(gpu, reducer, dtype):
+    source = torch.tensor([-2, -1, 0, 1, 1, 2])[torch.randint(6, (200,))].to(dtype)
+    check(scatter(reducer), source[:61].clone(), torch.randint(61, (200,)), source, target=gpu)
+
+
+@pytest.mark.parametrize("reducer", ["amax", "amin"])
+@pytest.mark.parametrize("count", [60, 9000])
+def test_atomic_extremes_keep_nans_of_either_sign(gpu, reducer, count):
+    base, source, index = torch.randn(20), torch.randn(count), torch.randint(20, (count,))
+    base[:4] = source[:4] = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf])
+    index[:4] = torch.arange(4, 8)
+    check(scatter(reducer), base, index, source, target=gpu)
+
+
+def histogram(index, weight, bins):
+    return weight.new_zeros(bins).index_add(0, index, weight)
+
+
+def test_a_small_destination_is_accumulated_in_shared_memory():
+    *_, launch = counted(histogram, torch.randint(19, (50_000,)), torch.rand(50_000), 19)
+    assert launch.shared_atomics > 40_000 and launch.global_atomics <= 19 * launch.blocks
+
+
+def test_a_destination_that_outgrows_its_shared_copy(gpu):
+    compiled = kcompile.compile(histogram, target=gpu)
+    for bins in (10, 12, 5000):
+        assert_same(histogram, compiled, torch.randint(bins, (9000,)), torch.randint(9, (9000,)), bins, target=gpu)
+
+
+def test_a_warp_combines_runs_of_equal_indices():
+    index = torch.randint(500, (10_007,)).sort().values
+    *_, launch = counted(histogram, index, torch.rand(10_007), 500)
+    assert launch.global_atomics <= 500 + 10_007 // 32 + 1
+
+
+def test_only_one_of_racing_stores_wins(gpu):
+    put = kcompile.compile(lambda x, index, source: x.index_put((index,), source), target=gpu)
+    device = "cuda" if gpu == "cuda" else "cpu"
+    index = torch.arange(999, device=device) % 3
+    result = put(torch.full((4,), -1, device=device), index, torch.arange(999, device=device))
+    assert (result[:3] % 3).tolist() == [0, 1, 2] and result[3] == -1
+
+
+def spmm(adjacency, x):
+    return (adjacency @ x).relu()
+
+
+@pytest.mark.parametrize("width", [(), (8,)])
+def test_a_hub_row_is_shared_among_threads(gpu, width):
+    dense = torch.randn(40, 9000) * (torch.rand(40, 9000) < 0.005)
+    dense[[0, 17, 39]], dense[18] = torch.randn(3, 9000), 0
+    arguments = dense.to_sparse_csr(), torch.randn(9000, *width)
+    compiled = check(spmm, *arguments, target=gpu)
+    if gpu == "cuda-sim":
+        assert len(kcompile.explain(compiled, *arguments).kernels) == 2
+
+
+def messages(x, source, target, weight):
+    summed = torch.zeros_like(x).index_add(0, target, x[source] * weight[:, None])
+    return summed.index_add(0, source, x[target]), weight.new_zeros(()) + weight.sum()
+
+
+def graph():
+    return torch.randn(50, 6), torch.randint(50, (700,)), torch.randint(50, (700,)), torch.randn(700)
+
+
+def under_seeds(compiled, arguments, monkeypatch):
+    results = set()
+    for seed in range(3):
+        monkeypatch.setattr(SIMULATOR, "seed", seed)
+        results.add(b"".join(result.numpy().tobytes() for result in compiled(*arguments)))
+    return results
+
+
+def test_deterministic_mode_repeats_bit_for_bit(monkeypatch, request):
+    arguments, compiled = graph(), kcompile.compile(messages, target="cuda-sim", strict=True)
+    assert len(under_seeds(compiled, arguments, monkeypatch)) > 1
+    request.getfixturevalue("deterministic")
+    assert len(under_seeds(compiled, arguments, monkeypatch)) == 1
+    assert_same(messages, compiled, *arguments, target="cuda-sim")
+
+
+def test_in_deterministic_mode_the_last_store_wins(deterministic):
+    index, source = torch.randint(9, (400, 3)), torch.randn(400, 3)
+    check(lambda x: x.scatter(0, index, source), torch.zeros(10, 3), target="cuda-sim")
+
+
+def test_deterministic_mode_with_a_mask_a_product_and_a_bad_index(deterministic):
+    def masked(x, index, keep):
+        return x.new_ones(9).scatter_reduce(0, index[keep], x[keep], "prod")
+
+    x, index, keep = torch.rand(90) + 0.5, torch.randint(9, (90,)), torch.rand(90) < 0.5
+    compiled = check(masked, x, index, keep, target="cuda-sim")
+    with pytest.raises(kcompile.BoundsError, match="index 9 "):
+        compiled(x, torch.full_like(index, 9), keep)
+
+
+@pytest.mark.parametrize("override", ["", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_all_maths_with_and_without_libdevice(gpu, monkeypatch, override, dtype):
+    def everything(x, y):
+        unary = [name for name, primitive in primitives.MATHS.items() if primitive.arity == 1]
+        binary = [name for name in primitives.MATHS if name not in unary]
+        return [getattr(torch, name)(x) for name in unary] + [getattr(torch, name)(x, y) for name in binary]
+
+    monkeypatch.setenv("KCOMPILE_LIBDEVICE", override)
+    x = torch.cat([torch.randn(200) * 2, torch.tensor([0, -0.0, 1, -1, 1e9, torch.inf, -torch.inf, torch.nan])])
+    check(everything, x.to(dtype)[:, None], torch.rand(208, 1, dtype=dtype) + 0.5, target=gpu)
