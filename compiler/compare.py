@@ -61,8 +61,8 @@ def replicate(value: Any, *, device: str | None = None, widen: bool = False) -> 
             key = (tensor.untyped_storage().data_ptr(), tensor.dtype)
             if key not in storages:
                 storages[key] = _whole_storage(tensor).to(place, dtype, copy=True)
-            whole = storages[key]
-            result = whole.new_empty(0).set_(whole, tensor.storage_offset(), tensor.shape, tensor.stride())
+            memory = storages[key].untyped_storage()
+            result = storages[key].new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
         if isinstance(tensor, torch.nn.Parameter):
             return torch.nn.Parameter(result, tensor.requires_grad)
         return result.requires_grad_(tensor.requires_grad)

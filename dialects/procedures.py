@@ -44,6 +44,11 @@ class ProcedureOp(KernelOp):
         return self.operands
 
     @property
+    def combiners(self) -> Sequence[StringAttr]:
+        """As a nest has them. Here each store names its own."""
+        return [StringAttr("set")] * len(self.results)
+
+    @property
     def loop(self) -> ForOp:
         loop = self.body.block.last_op
         assert isinstance(loop, ForOp)

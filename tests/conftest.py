@@ -6,6 +6,8 @@ import tempfile
 import pytest
 import torch
 
+from kcompile import pipeline
+
 pytest.register_assert_rewrite("differential")
 
 
@@ -20,6 +22,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="kcompile-tests-")
     config.add_cleanup(cache.cleanup)
+    pipeline.verify_each_pass = True
     os.environ["KCOMPILE_CACHE_DIR"] = cache.name
 
 

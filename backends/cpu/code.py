@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from kcompile.backend import Allocator, Code, Failure, Runner
-from kcompile.backends.cpu import frame, machine, marks, memory, nests, sorting
+from kcompile.backends.cpu import frame, machine, marks, memory, nests, procedures, sorting
 from kcompile.backends.llvm.function import Module
 from kcompile.dialects import loops, sizes
+from kcompile.dialects.procedures import ProcedureOp
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import dtype_of
 from kcompile.host.kernels import Kernel
@@ -21,6 +22,7 @@ from kcompile.host.kernels import Kernel
 # For each kind of kernel: what emits it, and what gives its scratch bytes for each thread and the threads without any.
 _KINDS: dict[type, tuple[Any, Callable[[Any], tuple[Size, int]]]] = {
     loops.NestOp: (nests.NestEmitter, nests.scratch),
+    ProcedureOp: (procedures.ProcedureEmitter, procedures.scratch),
     loops.GroupOp: (sorting.GroupEmitter, sorting.scratch),
 }
 # Letting go of the GIL, and getting it back, can cost more than a brief kernel.

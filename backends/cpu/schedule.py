@@ -15,10 +15,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from kcompile.backends.cpu import machine, sharing, vectorising
+from kcompile.backends.cpu import machine, procedures, sharing, vectorising
 from kcompile.backends.cpu.prefetching import Prefetcher
 from kcompile.dialects import launches, loops, sizes
 from kcompile.dialects.primitives import PRIMITIVES
+from kcompile.dialects.procedures import ProcedureOp
 from kcompile.host.kernels import hints_around, runs_on
 from kcompile.nests import transforms
 from kcompile.nests.nest import Nest, Update
@@ -59,6 +60,8 @@ class ScheduleCpu(ModulePass):
                 sharing.share_nest(scheduled, hints, min(costs))
             elif isinstance(kernel, loops.GroupOp):
                 sharing.share_sort(kernel)
+            elif isinstance(kernel, ProcedureOp):
+                procedures.schedule(kernel)
 
 
 def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,11 @@ from kcompile.errors import Line
 # Of other files than the user's own, such as a library's, only this many lines around those in a kernel are shown.
 _CONTEXT = 2
 _HUES = (212, 28, 140, 280, 350, 180, 50, 250)
+_LOCATION = re.compile(r' loc\((?:unknown|"(?:.*/)?(.*)":(\d+):\d+)\)$', re.MULTILINE)
+
+
+def _brief(location: re.Match[str]) -> str:
+    return f"  // {location[1]}:{location[2]}" if location[1] else ""
 
 
 def _listing(file: str, used: Mapping[Line, list[int]], is_whole: bool) -> dict[str, Any]:
@@ -55,5 +61,5 @@ def page(name: str, target: str, file: Path, explanation: Any, stages: Mapping[s
         explanation=explanation,
         steps=steps,
         listings=[_listing(other, used, other == str(file)) for other in files],
-        stages=stages,
+        stages={stage: _LOCATION.sub(_brief, text) for stage, text in stages.items()},
     )

@@ -38,9 +38,11 @@ class Site(NamedTuple):
 
     def __call__(self, *shown: object) -> errors.Error:
         def fill(hole: re.Match[str]) -> str:
+            if hole[1] is None:
+                return hole[0][0]  # A doubled brace is a user's own.
             return str(shown[int(hole[1])]) if int(hole[1]) < len(shown) else hole[0]
 
-        return _CLASSES[self.error](errors.message(re.sub(r"\{(\d+)\}", fill, self.message), self.line))
+        return _CLASSES[self.error](errors.message(re.sub(r"\{\{|\}\}|\{(\d+)\}", fill, self.message), self.line))
 
 
 class Blame(NamedTuple):

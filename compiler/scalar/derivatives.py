@@ -19,7 +19,7 @@ def _digamma(x: Node) -> Node:
     """Reflection for negative numbers, ten steps of recurrence, then the asymptotic series."""
     a = select(x < 0, 1 - x, x)
     far, inverse_square = a + 10, 1 / ((a + 10) * (a + 10))
-    series = build.constant(0, x.dtype)
+    series: Node = build.constant(0, x.dtype)
     for coefficient in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
         series = (series + coefficient) * inverse_square
     result = apply("log", far) - 0.5 / far - series - functools.reduce(Node.__add__, (1 / (a + k) for k in range(10)))

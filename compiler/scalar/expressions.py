@@ -263,13 +263,13 @@ class Evaluator:
         return self.call_other(function, args, kwargs)
 
     def _range(self, parallel: bool, first: Any, stop: Any = None, step: Any = 1) -> Range:
-        limits = (0, first, step) if stop is None else (first, stop, step)
+        limits: tuple[Any, Any, Any] = (0, first, step) if stop is None else (first, stop, step)
         for limit in limits:
             values.integer(limit, "the limit of a range")
         if not isinstance(step, Scalar) and not step:
             raise Refusal("the step of a range must not be zero")
         self.require(truth(step), "value", "the step of a range must not be zero")
-        return Range(*limits, parallel=parallel)
+        return Range(*limits, parallel)
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class _Evaluate(torch.autograd.Function):
         ctx.save_for_backward(*operands)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         formula, operands = ctx.formula, list(ctx.saved_tensors)
         totals: list[Tensor | None] = [None] * len(operands)
         with at_line(formula.line):

@@ -72,6 +72,16 @@ class _Indexed(tracing.Lifted):
         return _Statement(notation, operands, self.functions).run(_COMBINERS[self.reduce])
 
 
+def _at_the_edge(subscript: ast.expr) -> tuple[str | None, ast.expr, list[ast.expr]]:
+    """What a subscript does beyond the edge, the subscript proper, and the width of its padding if that is given."""
+    match subscript:
+        case ast.Call(ast.Name("pad"), [inner, width]):
+            return "pad", inner, [width]
+        case ast.Call(ast.Name(edge), [inner]) if edge in _EDGES:
+            return edge, inner, []
+    return None, subscript, []
+
+
 class _Statement(Interpreter):
     """One call: interprets the notation over its operands. Inside a helper function it is an ordinary interpreter."""
 
@@ -172,14 +182,11 @@ class _Statement(Interpreter):
         name, written = ast.unparse(node.value), subscripts_of(node)
         if len(written) != tensor.dim():
             raise self.error(node, f"{name} has {tensor.dim()} dimensions, but {len(written)} subscripts")
-        found, inside = [], TRUE
+        inside: Node = TRUE
+        found = []
         for position, (where, size) in enumerate(zip(written, tensor.shape, strict=True)):
-            edge, inner, margin = None, where, []
-            match where:
-                case ast.Call(ast.Name("pad" as edge), [inner, _ as width]):
-                    margin = [self.constant(width)]
-                case ast.Call(ast.Name("clamp" | "wrap" | "pad" as edge), [inner]):
-                    pass
+            edge, inner, widths = _at_the_edge(where)
+            margin = [*map(self.constant, widths)]
             at, limit = self.integer(inner), self.node(size)
             form = self.affine(at)
             if form and not form.slopes and not edge and form.offset < 0:
@@ -222,7 +229,8 @@ class _Statement(Interpreter):
             value = values.scalar(self.evaluate(notation.value))
         is_passed = notation.name.id in self.operands or notation.accumulates
         out = self.tensor(notation.name) if is_passed else None
-        mask, target = TRUE, [Subscript(self.integer(where)) for where in notation.subscripts if out is None]
+        mask: Node = TRUE
+        target = [Subscript(self.integer(where)) for where in notation.subscripts if out is None]
         if out is not None and isinstance(notation.target, ast.Subscript):
             target, mask = self.subscripts(notation.target, out)
         elif out is not None and out.dim():

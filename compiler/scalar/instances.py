@@ -16,7 +16,7 @@ from kcompile.dialects.types import DType, TensorType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, Var, at_line, bounds_in, raises, walk
+from kcompile.nests.scalars import Node, Var, at_line, raises, walk
 from kcompile.nests.writer import write_nest
 from kcompile.scalar import tracing
 
@@ -96,7 +96,7 @@ def _result(update: Update, type: TensorType, combiner: str, start: SSAValue | N
     identity = primitives.identity(combiner, type.dtype)
     gathered = None if 0 in type.shape else _gathered(update, type.shape)
     if gathered is None:
-        return Result(type, [scattered(update, type.shape)], combiner, start or identity)
+        return Result(type, [update], combiner, start or identity)
     at = tuple(coordinate for coordinate in gathered.coordinates if isinstance(coordinate, Var))
     value = build.select(gathered.mask, gathered.value, identity)
     for loop in reversed(gathered.loops):
@@ -136,20 +136,3 @@ def _gathered(update: Update, shape: Sequence[Size]) -> Update | None:
         coordinates = (*solved, *update.coordinates[len(solved) :])
         update = Update((*update.loops, place), coordinates, update.value, reaches & update.mask)
     return update
-
-
-def scattered(update: Update, shape: Sequence[Size]) -> Update:
-    """The update, with computed coordinates marked as data: several iterations may reach one element through them."""
-
-    def as_data(coordinate: Size, size: Size) -> Size:
-        if isinstance(coordinate, int | Var) or bounds_in(coordinate):
-            return coordinate
-        return data_coordinate(coordinate, size, update.mask)
-
-    return Update(update.loops, tuple(map(as_data, update.coordinates, shape)), update.value, update.mask, update.line)
-
-
-def data_coordinate(coordinate: Size, size: Size, mask: Node = TRUE) -> Size:
-    """What `build.bound` gives when it can prove nothing."""
-    value = build.index(coordinate)
-    return Coordinate(Bound.interned(DType.I64, (value, mask), value=value, size=size, mode="given", mask=mask))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from xdsl.dialects.builtin import i1, i64
 from xdsl.ir import Block, SSAValue
 
@@ -123,7 +124,8 @@ class KernelInterpreter(TensorInterpreter):
         try:
             self._as_nest(node, steps, count)
         except (Retry, _Dependent):
-            if not steps.parallel:
+            # Atomic sums come out in any order.
+            if not steps.parallel or torch.are_deterministic_algorithms_enabled():
                 self._in_order(in_order)
                 return
             try:

@@ -21,7 +21,6 @@ from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var, bounds_in
 from kcompile.scalar import procedures
-from kcompile.scalar.instances import data_coordinate, scattered
 from kcompile.scalar.paths import Key
 from kcompile.scalar.values import Scalar
 
@@ -131,19 +130,12 @@ class Unordered:
                 value = build.apply(combiner, *interpreter.alike(interpreter.path[element].node, value))
             interpreter.path[element] = Scalar.element(element.stored(value))
             return
-        # On a GPU any of several overwriting stores may win, which only a parallel loop allows.
-        is_sequential = combiner == "set" and not all(interpreter.independent.values())
-        if interpreter.sequential or is_sequential or self.combiners.setdefault(buffer, combiner) != combiner:
+        mask = interpreter.path.active & element.inside
+        update = Update(tuple(interpreter.independent), element.coordinates, element.stored(value), mask)
+        # In a nest only a scatter may overwrite an element twice, and on a GPU any of those stores may win.
+        needs_order = combiner == "set" and not (update.is_scatter and all(interpreter.independent.values()))
+        if needs_order or interpreter.sequential or self.combiners.setdefault(buffer, combiner) != combiner:
             raise Retry
-        mask, shape = interpreter.path.active & element.inside, buffer.type.shape
-        update = scattered(
-            Update(tuple(interpreter.independent), element.coordinates, element.stored(value), mask), shape
-        )
-        if combiner == "set" and not update.is_scatter:
-            if not shape:
-                raise Retry
-            first = data_coordinate(update.coordinates[0], shape[0], mask)
-            update = Update(update.loops, (first, *update.coordinates[1:]), update.value, mask)
         self.updates.append((buffer, combiner, update))
 
     def end_iteration(self, loop: Var, active: Node) -> None:

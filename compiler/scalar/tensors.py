@@ -153,7 +153,8 @@ class TensorInterpreter(Interpreter):
 
     def _locate(self, view: View) -> tuple[Element, Callable[[Node], Node]]:
         """The element, and a function that makes a value depend on the checks of its subscripts."""
-        coordinates, inside, checks = [], TRUE, []
+        inside: Node = TRUE
+        coordinates, checks = [], []
         active = self.path.active
         assumed = {TRUE, *_conjuncts(active)}
         for subscript, size in zip(view.leading, view.buffer.type.shape, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from kcompile.backends.cpu.memory import release
 from kcompile.cli.timing import race
 from kcompile.compare import tensors
 
@@ -17,6 +18,7 @@ def _resident(field):
 
 def peak_bytes(call, device):
     """The most memory that one call adds, whoever allocates it. None where that cannot be seen."""
+    release()  # The buffers that kcompile keeps for later calls must count too.
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

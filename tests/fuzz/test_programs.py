@@ -1,0 +1,61 @@
+"""Random programs against eager torch. For a long run: pytest tests/fuzz -m large --hypothesis-seed=N."""
+
+import contextlib
+
+import pytest
+import torch
+from differential import assert_same, check_raises, on_target
+from fuzz.programs import programs
+from fuzz.steps import STEPS
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import kcompile
+from kcompile.compare import replicate
+
+patient = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+MODES = ["plain", "dynamic", "gradients"]
+
+
+def make_sizes_dynamic(compiled, arguments):
+    """A size becomes dynamic once it has changed, whether or not the program makes sense at the other size."""
+    other = [x.new_zeros([size + 2 * (size > 1) for size in x.shape]) for x in arguments]
+    with contextlib.suppress(RuntimeError, IndexError, ValueError):
+        compiled(*other)
+
+
+def with_gradients(function, arguments):
+    """The arguments, requiring gradients if eager can then differentiate the program to finite numbers."""
+    wanting = [x.requires_grad_(x.dtype in (torch.float32, torch.float64)) for x in replicate(arguments)]
+    with contextlib.suppress(RuntimeError):
+        trial = replicate(wanting)
+        torch.autograd.backward([result.sum() for result in function(*trial) if result.requires_grad])
+        if all(x.isfinite().all() and (x.grad is None or x.grad.isfinite().all()) for x in trial):
+            return wanting
+    return arguments
+
+
+def check_program(program, mode, target):
+    function, arguments = program.function(), list(program.arguments.values())
+    if program.raises:
+        check_raises(function, *arguments, target=target, error=(RuntimeError, IndexError), strict=False)
+        return
+    compiled = kcompile.compile(function, target=target)
+    if mode == "dynamic":
+        make_sizes_dynamic(compiled, on_target(arguments, target))
+    if mode == "gradients":
+        arguments = with_gradients(function, arguments)
+    assert_same(function, compiled, *arguments, target=target, grad=True)
+
+
+@settings(patient, derandomize=True, max_examples=150)
+@given(program=programs(STEPS), mode=st.sampled_from(MODES))
+def test_seeded_programs(program, mode, target):
+    check_program(program, mode, target)
+
+
+@pytest.mark.large
+@settings(patient, max_examples=20_000)
+@given(program=programs(STEPS), mode=st.sampled_from(MODES))
+def test_many_programs(program, mode, target):
+    check_program(program, mode, target)
