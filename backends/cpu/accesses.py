@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ from xdsl.ir import SSAValue
 
 from kcompile.backends.cpu.frame import Frame
 from kcompile.backends.llvm.function import Value, constant, constants, spell_type, stored, suffix
-from kcompile.dialects import scalars, sizes
+from kcompile.dialects import primitives, scalars, sizes
 from kcompile.dialects.sizes import Atom, Size, Slot
+from kcompile.dialects.syntax import Number
 from kcompile.dialects.types import DType
 
 # Up to this stride, loading everything and picking lanes beats a gather.
 LONGEST_STRIDE = 8
+WIDEST_ROW = 4
+LARGEST_TABLE = 8
 
 
 class Place(NamedTuple):
@@ -39,6 +43,9 @@ class Accesses(Frame):
     """The variable of the loop that runs in lanes. Its value is that of the first lane."""
     live: Value | None = None
     """The lanes that count, if not all do."""
+    streamed: frozenset[str] = frozenset()
+    streams = constant(False, DType.BOOL)
+    """The buffers that may be stored past the caches, and whether this launch is large enough for it."""
 
     def both(self, left: Value | None, right: Value | None) -> Value | None:
         return right if left is None else left if right is None else self.apply("and", left, right)
@@ -111,6 +118,52 @@ class Accesses(Frame):
         wanted = self.splat(mask or constant(True, DType.BOOL), lanes)
         return self._masked_load("gather", f"v{lanes}p0", f"<{lanes} x ptr> {addresses}", place.dtype, wanted)
 
+    def look_up(self, place: Place, count: int) -> Value:
+        """A gather from a tensor of so few elements that choosing among them all is quicker."""
+        at = self.cast(place.offset, DType.I32)
+        value = self.load(place.pointer, place.dtype)
+        for position in range(1, count):
+            entry = self.load(self.element(place.pointer, place.dtype, constant(position)), place.dtype)
+            value = self.select(self.apply("eq", at, position), entry, value)
+        return self.splat(value, self.lanes)
+
+    def gather_rows(self, place: Place, width: int) -> list[Value]:
+        """The first `width` elements at each lane's place, as one vector for each: one load a lane, then shuffles."""
+        addresses, padded = self.spill_addresses(place, self.live), 1 << (width - 1).bit_length()
+        rows = []
+        for lane in range(self.lanes):
+            address = self.spilled_address(addresses, constant(lane))
+            if self.processor.has_masks and width < padded:
+                wanted = constants([position < width for position in range(padded)], DType.BOOL)
+                rows.append(self.load_lanes(address, place.dtype, padded, wanted))
+            else:
+                row = self.load(address, place.dtype, width)
+                rows.append(self.shuffle(row, None, [min(position, width - 1) for position in range(padded)]))
+        whole = self.concatenate(rows)
+        return [self.shuffle(whole, None, range(position, whole.lanes, padded)) for position in range(width)]
+
+    def concatenate(self, parts: list[Value]) -> Value:
+        while len(parts) > 1:
+            parts = [*parts, *parts[-1:] * (len(parts) % 2)]
+            parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    def spill_addresses(self, place: Place, mask: Value | None) -> str:
+        """Each lane's address, on the stack: a load from there is cheaper than taking a vector apart."""
+        lanes, offset = self.lanes, place.offset
+        if place.step is not None:
+            offset = self.apply("add", offset, constants([lane * place.step for lane in range(lanes)], DType.I64))
+        pointers, type = self.element(place.pointer, place.dtype, offset), f"<{lanes} x ptr>"
+        if mask is not None:
+            idle = self.element(self.nowhere, DType.I64, constants([lane % 8 for lane in range(lanes)], DType.I64))
+            pointers = self.register(f"select {mask}, {type} {pointers}, {type} {idle}")
+        addresses = self.allocate(type)
+        self.do(f"store volatile {type} {pointers}, ptr {addresses}, align 64")
+        return addresses
+
+    def spilled_address(self, addresses: str, lane: Value) -> str:
+        return self.register(f"load volatile ptr, ptr {self.element(addresses, DType.I64, lane)}, align 8")
+
     def _masked_load(self, kind: str, pointers: str, source: str, dtype: DType, mask: Value) -> Value:
         zero = constant(0, stored(dtype), mask.lanes)
         symbol = f"llvm.masked.{kind}.{suffix(zero.dtype, mask.lanes)}.{pointers}"
@@ -144,38 +197,84 @@ class Accesses(Frame):
         address, lanes = self.address(place, None), max(self.lanes, value.lanes)
         if combiner != "set":
             value = self.combine(combiner, self.load_lanes(address, place.dtype, lanes, mask), value)
-        self.store_lanes(self.splat(value, lanes), address, mask)
+        value = self.splat(value, lanes)
+        if mask is None and place.pointer in self.streamed and lanes * place.dtype.itemsize >= 32:
+            self.stream(value, address)
+        else:
+            self.store_lanes(value, address, mask)
+
+    def stream(self, value: Value, address: str) -> None:
+        """Stores past the caches if the address allows, which saves reading the line first."""
+        value = self.cast(value, stored(value.dtype))
+        alignment = math.gcd(value.lanes * value.dtype.itemsize, self.processor.vector_bytes)
+        bits = self.value(f"ptrtoint ptr {address} to i64", DType.I64)
+        misaligned = self.apply("and", bits, self.apply("select", self.streams, alignment - 1, constant(-1)))
+        direct, cached, after = (self.new_block(name) for name in ("stream", "cached", "after"))
+        self.branch(self.apply("eq", misaligned, 0), direct, cached)
+        self.block = direct
+        self.do(f"store {value}, ptr {address}, align {alignment}, !nontemporal !{{i32 1}}")
+        self.jump(after)
+        self.block = cached
+        self.do(f"store volatile {value}, ptr {address}, align {value.dtype.itemsize}")
+        self.jump(after)
+        self.block = after
 
     def write_interleaved(self, stores: Sequence[Store]) -> None:
         """Stores that together fill a range: the k-th has every n-th element from k on."""
         first, count, lanes = stores[0], len(stores), self.lanes
-        parts = [self.splat(store.value, lanes) for store in stores]
-        while len(parts) > 1:
-            parts += parts[-1:] * (len(parts) % 2)
-            parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        value = self.shuffle(parts[0], None, [part * lanes + lane for lane in range(lanes) for part in range(count)])
+        whole = self.concatenate([self.splat(store.value, lanes) for store in stores])
+        value = self.shuffle(whole, None, [part * lanes + lane for lane in range(lanes) for part in range(count)])
         mask = self.live and self.shuffle(self.live, None, [lane for lane in range(lanes) for _ in range(count)])
         self.write(Store(first.place._replace(step=1), value, mask, first.combiner))
 
-    def scatter(self, stores: Sequence[Store]) -> None:
-        """One lane after another, since lanes may meet; within a lane, in the order given."""
+    def scatter(self, rows: Sequence[Sequence[tuple[int, Store]]]) -> None:
+        """One lane after another, since lanes may meet; within a lane, in the order given.
+
+        The stores of one row lie at fixed distances from the first, and share its mask.
+        """
         lanes, spilled = self.lanes, []
-        for place, value, mask, combiner in stores:
-            offset = place.offset
-            if place.step is not None:
-                offset = self.apply("add", offset, constants([lane * place.step for lane in range(lanes)], DType.I64))
-            pointers, type = self.element(place.pointer, place.dtype, offset), f"<{lanes} x ptr>"
-            if mask is not None:
-                idle = self.element(self.nowhere, DType.I64, constants([lane % 8 for lane in range(lanes)], DType.I64))
-                pointers = self.register(f"select {mask}, {type} {pointers}, {type} {idle}")
-            addresses, values = self.allocate(type), self.allocate(spell_type(stored(value.dtype), lanes))
-            self.do(f"store {type} {pointers}, ptr {addresses}, align 64")
-            self.store(self.splat(value, lanes), values)
-            spilled.append((addresses, values, value.dtype, place.dtype, combiner))
-        together = min(lanes, 4 if len(stores) <= 2 else 1)
+        for row in rows:
+            addresses = self.spill_addresses(row[0][1].place, row[0][1].mask)
+            values = [self.allocate(spell_type(stored(store.value.dtype), lanes)) for _, store in row]
+            for (_, store), memory in zip(row, values, strict=True):
+                self.store(self.splat(store.value, lanes), memory)
+            spilled.append((addresses, values, row))
+        together = min(lanes, 4 if sum(map(len, rows)) <= 3 else 1)
         with self.loop(constant(0), constant(lanes), together) as start:
             for lane in (self.apply("add", start, extra) for extra in range(together)):
-                for addresses, values, dtype, kept_as, combiner in spilled:
-                    address = self.register(f"load ptr, ptr {self.element(addresses, DType.I64, lane)}, align 8")
-                    value = self.load(self.element(values, dtype, lane), dtype)
-                    self.write(Store(Place(address, kept_as, constant(0), 0), value, None, combiner))
+                for addresses, values, row in spilled:
+                    address = self.spilled_address(addresses, lane)
+                    for (distance, store), memory in zip(row, values, strict=True):
+                        dtype = store.value.dtype
+                        value = self.load(self.element(memory, dtype, lane), dtype)
+                        place = Place(address, store.place.dtype, constant(distance), 0)
+                        self.write(Store(place, value, None, store.combiner))
+
+    def accumulate_runs(self, row: Sequence[tuple[int, Store]]) -> None:
+        """A scatter whose index may be sorted. Lanes that form at most two runs are combined first, in registers."""
+        offset = row[0][1].place.offset
+        first, last = self.lane(offset, 0), self.lane(offset, self.lanes - 1)
+        in_first = self.apply("eq", offset, first)
+        in_neither = self.apply("and", self.apply("not", in_first), self.apply("ne", offset, last))
+        runs, apart, after = (self.new_block(name) for name in ("runs", "apart", "after"))
+        self.branch(self.any(in_neither), apart, runs)
+        self.block = runs
+        for distance, (place, value, _, combiner) in row:
+            neutral = constant(neutral_element(combiner, value.dtype), value.dtype)
+            value = self.splat(value, self.lanes)
+            for at, part in (
+                (first, self.select(in_first, value, neutral)),
+                (last, self.select(in_first, neutral, value)),
+            ):
+                there = place._replace(offset=self.apply("add", at, distance), step=0)
+                self.write(Store(there, self.across_lanes(combiner, part), None, combiner))
+        self.jump(after)
+        self.block = apart
+        self.scatter([row])
+        self.jump(after)
+        self.block = after
+
+
+def neutral_element(combiner: str, dtype: DType) -> Number:
+    """Unlike 0.0, -0.0 leaves the sign of a zero alone."""
+    return -0.0 if combiner == "add" and dtype.is_float else primitives.identity(combiner, dtype)

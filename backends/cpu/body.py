@@ -14,14 +14,17 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import Accesses, Store
+from kcompile.backends.cpu.accesses import WIDEST_ROW, Accesses, Store
 from kcompile.backends.cpu.frame import NEXT_RANGE
+from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded, is_table, row_of
 from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants, spell_type, stored
 from kcompile.dialects import loops, primitives, scalars, sizes
 from kcompile.dialects.types import DType, dtype_of
 
 # An f32 sum with more terms than this in one lane is kept in f64, to be as accurate as eager's cascades.
 _LONGEST_F32_SUM = 32
+# Of an edge's two ends, one is often sorted. More scatters than that go to computed places.
+_MOST_ROWS_WITH_RUNS = 2
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Body(Accesses):
         self.pieces: list[_Piece] = []
         self.rows: dict[str, tuple[str, int]] = {}
         self.not_mine: BasicBlock | None = None
+        self.gathered: dict[scalars.ReadOp, bool] = {}
+        """The reads that came along with an earlier one in their row."""
 
     def emit(self, block: Block) -> None:
         stores: list[tuple[loops.UpdateOp, Store]] = []
@@ -89,8 +94,21 @@ class Body(Accesses):
 
     @op.register
     def _(self, op: scalars.ReadOp) -> None:
-        place = self.place(op, self.pointers[op.operands[0]], op.accessed.dtype)
-        self.values[op.result] = self.read(place, self.mask(op))
+        if self.gathered.pop(op, False):
+            return
+        pointer, type = self.pointers[op.operands[0]], op.accessed
+        place = self.place(op, pointer, type.dtype)
+        if place.step is None and is_table(op):
+            assert isinstance(type.numel, int)
+            self.values[op.result] = self.look_up(place, type.numel)
+        elif place.step is None and len(row := row_of(op)) > 1:
+            start = place._replace(offset=self.apply("add", place.offset, min(row.values())))
+            columns = self.gather_rows(start, max(row.values()) - min(row.values()) + 1)
+            for read, distance in row.items():
+                self.values[read.result] = columns[distance - min(row.values())]
+                self.gathered[read] = read is not op
+        else:
+            self.values[op.result] = self.read(place, self.mask(op))
 
     @op.register
     def _(self, op: scalars.PrefetchOp) -> None:
@@ -204,19 +222,29 @@ class Body(Accesses):
             for _, store in stores:
                 self.write(store)
             return
-        scattered = []
+        rows: list[tuple[loops.UpdateOp, list[tuple[int, Store]]]] = []
         while stores:
             op, store = stores[0]
-            row = interleaved(op, [other for other, _ in stores], store.place.step)
-            if row:
-                self.write_interleaved([dict(stores)[member] for member in row])
+            group = interleaved(op, [other for other, _ in stores], store.place.step)
+            if group:
+                self.write_interleaved([dict(stores)[member] for member in group])
             elif store.place.step == 1:
                 self.write(store)
+            elif rows and (apart := distance(rows[-1][0], op)) is not None and 0 <= apart <= WIDEST_ROW:
+                rows[-1][1].append((apart, store))
             else:
-                scattered.append(store)
-            stores = [pair for pair in stores if pair[0] not in (row or [op])]
-        if scattered:
-            self.scatter(scattered)
+                rows.append((op, [(0, store)]))
+            stores = [pair for pair in stores if pair[0] not in (group or [op])]
+        in_turn = []
+        for op, row in rows:
+            first = row[0][1]
+            may_run = first.combiner != "set" and first.mask is None and first.place.step is None
+            if may_run and len(rows) <= _MOST_ROWS_WITH_RUNS and not first.value.dtype.is_half and is_loaded(op):
+                self.accumulate_runs(row)
+            else:
+                in_turn.append(row)
+        if in_turn:
+            self.scatter(in_turn)
 
     # ---- Loops ----
 
@@ -359,19 +387,3 @@ class Body(Accesses):
         self.branch(self.any(condition), again, after)
         self.block, self.live = after, outer
         self.values.update(zip(op.results, map(self.get, carried), strict=True))
-
-
-def interleaved(op: loops.UpdateOp, others: list[loops.UpdateOp], step: int | None) -> list[loops.UpdateOp]:
-    """The updates, `op` among them, whose lanes together fill a range, in the order of memory; or none."""
-    if step is None or step < 2 or op.mask is not None:
-        return []
-    kin = {
-        shift: other
-        for other in others
-        if other.target == op.target and other.mask is None and tuple(other.indices) == tuple(op.indices)
-        if isinstance(shift := other.offset - op.offset, int)
-    }
-    for first in range(1 - step, 1):
-        if all(shift in kin for shift in range(first, first + step)):
-            return [kin[shift] for shift in range(first, first + step)]
-    return []

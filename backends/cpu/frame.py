@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from xdsl.ir import Operation, SSAValue
 
-from kcompile.backends.cpu import machine, marks
+from kcompile.backends.cpu import halves, machine, marks
 from kcompile.backends.llvm.arithmetic import Arithmetic
 from kcompile.backends.llvm.function import BasicBlock, Module, Value, constant, spell_type, stored
 from kcompile.dialects import sizes
@@ -50,7 +50,7 @@ class Frame(Arithmetic):
         self.abandon = self.new_block("abandon")
         """Where a thread goes after a failed check."""
         self.abandon.terminator = "ret void"
-        self.nowhere = self.allocate("[8 x i64]")
+        self.nowhere = self.allocate("[16 x i64]")
         """What a masked access touches instead."""
 
     def slot(self, number: int) -> str:
@@ -75,6 +75,14 @@ class Frame(Arithmetic):
 
     def store(self, value: Value, address: str) -> None:
         self.do(f"store {self.cast(value, stored(value.dtype))}, ptr {address}, align {value.dtype.itemsize}")
+
+    def _widen_half(self, value: Value) -> Value:
+        is_native = value.dtype is DType.BF16 or halves.are_native(self.processor.features)
+        return super()._widen_half(value) if is_native else halves.widen(self, value)
+
+    def _round_to_half(self, value: Value, dtype: DType) -> Value:
+        is_native = dtype is DType.BF16 or halves.are_native(self.processor.features)
+        return super()._round_to_half(value, dtype) if is_native else halves.narrow(self, value)
 
     def fail_if(self, bad: Value, site: Operation, first: Value, second: Value) -> None:
         """Records the first lane that is bad, unless another thread was quicker, and gives up the present work."""

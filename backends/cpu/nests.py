@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kcompile.backends.cpu import marks
+from kcompile.backends.cpu.accesses import neutral_element
 from kcompile.backends.cpu.body import Body
 from kcompile.backends.cpu.frame import padded_bytes
 from kcompile.backends.llvm.function import Value, constant
-from kcompile.dialects import loops, primitives
+from kcompile.dialects import loops, scalars
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, type_of
+
+# With a 32 MB cache, storing past it halves the time of a 40 MB copy, and adds a third to that of an 8 MB one.
+_STREAMED_BYTES = 28 << 20
 
 
 def _copies(nest: loops.NestOp) -> dict[int, tuple[Size, DType]]:
@@ -37,6 +41,7 @@ class NestEmitter(Body):
         self.nest, self.copies = nest, _copies(nest)
         self.start()
         self.start_results()
+        self.choose_streams()
         trees = [op for op in nest.body.block.ops if isinstance(op, loops.ForOp | loops.UpdateOp)]
         shares_results = any(
             combiner.data != "set" and target not in self.copies for target, combiner in enumerate(nest.combiners)
@@ -56,7 +61,24 @@ class NestEmitter(Body):
                         self.write_all([(op, store) for store in [self.update(op)] if store])
                     else:
                         self.op(op)
+        if self.streamed:
+            self.do("fence seq_cst")
         self.merge_copies()
+
+    def choose_streams(self) -> None:
+        """A kernel that moves more than the caches hold gains nothing from leaving its results in them."""
+        buffers, tensors = self.kernel.launch.buffers, self.kernel.tensors
+        moved = sum(type_of(tensor).numel * type_of(tensor).dtype.itemsize for tensor in tensors)
+        if "avx2" not in self.processor.features or (isinstance(moved, int) and moved < _STREAMED_BYTES):
+            return
+        read = {op.operands[0] for op in self.nest.walk() if isinstance(op, scalars.ReadOp)}
+        largest = max(map(self.kernel.bytes_of, tensors), default=0)
+        self.streamed = frozenset(
+            self.pointers[buffer]
+            for buffer, init in zip(buffers, self.nest.inits, strict=True)
+            if init is None and buffer not in read and 4 * self.kernel.bytes_of(buffer) >= largest
+        )
+        self.streams = self.apply("ge", self.extent(moved), _STREAMED_BYTES)
 
     def copy_of(self, target: int, thread: Value) -> str:
         each, spared = scratch(self.nest)
@@ -79,9 +101,7 @@ class NestEmitter(Body):
                 self.fill(pointer, constant(-0.0, dtype), constant(0), count)
             else:
                 combiner = self.nest.combiners.data[target].data
-                neutral = constant(
-                    -0.0 if combiner == "add" and dtype.is_float else primitives.identity(combiner, dtype), dtype
-                )
+                neutral = constant(neutral_element(combiner, dtype), dtype)
                 pointer = self.register(f"select {is_first}, ptr {pointer}, ptr {self.copy_of(target, self.thread)}")
                 if number is None:
                     self.fill(pointer, neutral, constant(0), self.apply("select", is_first, 0, count))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# Measured on rows of 256 bytes: 8 iterations hide a miss to memory, and more than 16 gain nothing.
+import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from kcompile.dialects import sizes
@@ -25,8 +27,8 @@ from kcompile.nests.scalars import (
     walk,
 )
 
-# Measured on rows of 256 bytes: 8 iterations hide a miss to memory, and more than 16 gain nothing.
-_DISTANCE = 10
+_DISTANCE = int(os.environ.get("D", 10))
+_ROW_BYTES_AHEAD = 4096
 # A smaller tensor stays in the second-level cache.
 _SMALLEST_TENSOR = 1 << 20
 # The processor follows a longer row by itself.
@@ -48,12 +50,31 @@ class Prefetcher:
     def __init__(self, nest: Nest, hints: Mapping[str, int]) -> None:
         self.hints = hints
         self.loops = {loop for update in nest.updates for loop in update.loops}
-        self.inside = {
-            loop: set(update.loops[depth + 1 :]) for update in nest.updates for depth, loop in enumerate(update.loops)
-        }
+        self.inside: dict[Var, set[Var]] = {}
+        for update in nest.updates:
+            for depth, loop in enumerate(update.loops):
+                self.inside.setdefault(loop, set()).update(update.loops[depth + 1 :])
         self.has_rows = len(self.loops) > 1 or any(isinstance(node, Fold) for node in nest.nodes())
 
     def __call__(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
+        yield from self.next_row(variable, roots)
+        yield from self.gathered_rows(variable, roots)
+
+    def next_row(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
+        """A later pass over a row finds it in the cache and leaves the memory idle: time to fetch the next row."""
+        earlier = [node for node in walk(*roots) if isinstance(node, Fold) and node.variable is variable]
+        for read in dict.fromkeys(node for node in walk(*earlier) if isinstance(node, Read)):
+            type, outer = type_of(read.tensor), [loop for loop in self.inside if loop in read.free - {variable}]
+            offset = type.offset(read.coordinates)
+            is_large = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize >= 4 * _SMALLEST_TENSOR
+            is_own = outer and read.free <= {*self.inside, variable} and read.operands == (TRUE,)
+            if is_own and is_large and sizes.slope(offset, variable) == 1:
+                row_bytes = sizes.estimate(variable.extent, self.hints) * type.dtype.itemsize
+                ahead = Rewrite({outer[-1]: outer[-1] + max(_ROW_BYTES_AHEAD // max(row_bytes, 1), 1)})(read)
+                if isinstance(ahead, Read) and row_bytes <= _SMALLEST_TENSOR // 4:
+                    yield ahead
+
+    def gathered_rows(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         if not self.has_rows or sizes.estimate(variable.extent, self.hints) < 16 * _DISTANCE:
             return
         nodes = walk(*roots)

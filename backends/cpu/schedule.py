@@ -66,7 +66,7 @@ class ScheduleCpu(ModulePass):
 
 def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     """The ways to shape the loops that are worth costing."""
-    transforms.split_at_masks(nest)
+    transforms.split_at_masks(nest, thinnest=8)
     _merge_loops(nest)
     extents = [loop.extent for update in nest.updates for loop in update.loops]
     extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]

@@ -40,7 +40,7 @@ def share_nest(nest: loops.NestOp, hints: Mapping[str, int], cost: float) -> Non
     if is_fixed and cost < _BRIEF and not any(isinstance(op, loops.WhileOp) for op in nest.walk()):
         marks.set_brief(nest)
     if not is_fixed or cost >= 2 * _WORK_PER_THREAD:
-        for tree in trees:
+        for tree in sorted(trees, key=lambda tree: -sizes.estimate(_iterations(tree), hints)):
             private.update(_share_tree(tree, nest, hints, cost, private))
     if any(marks.sharing(loop) for loop in nest.walk()):
         # The estimate is for the hinted sizes; the work grows as the iterations do.

@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.backends.cpu import marks
 from kcompile.backends.cpu.accesses import LONGEST_STRIDE
-from kcompile.backends.cpu.body import interleaved
+from kcompile.backends.cpu.neighbours import interleaved, is_table, row_of
 from kcompile.dialects import loops, scalars, sizes
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.sizes import Slot
@@ -159,7 +159,7 @@ class _Lanes:
         if isinstance(op, scalars.ReadOp):
             step = self.step(op)
             if step is None:
-                return _GATHER * self.lanes
+                return 8 if is_table(op) else _GATHER * self.lanes / len(row_of(op))
             return max(2 * abs(step) - 1, 1) * self.registers(op.result)
         if isinstance(op, scalars.ApplyOp) and op.function.data in ("floordiv", "mod", "truncdiv", "rem"):
             divisor = op.operands[1].owner

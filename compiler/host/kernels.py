@@ -118,7 +118,7 @@ class Kernel:
 
     @functools.cached_property
     def sites(self) -> list[Operation]:
-        """The ops that can raise. A kernel that fails records which one, and two integers: for a bound, index and size."""
+        """The ops that can raise. A failing kernel records which, and two integers: for a bound, index and size."""
         return [op for op in self.op.walk() if raises(op)]
 
     def faults(self) -> list[failures.Site]:

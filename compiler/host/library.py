@@ -29,7 +29,7 @@ def _flatten(result: Any) -> Iterator[Any]:
 
 
 def caller(callee: str) -> Callable[..., Sequence[Any]]:
-    """The op, returning a flat sequence. The graph already holds autocast's casts, and gradients are taken around it."""
+    """The op, returning a flat sequence. The graph holds autocast's casts already, and gradients are taken outside."""
     op = overload(callee)
 
     def call(*args: Any, **kwargs: Any) -> Sequence[Any]:

@@ -11,7 +11,7 @@ from kcompile.dialects.types import type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
-from kcompile.nests.scalars import FALSE, Final, Fold, Node, NonNegative, Read, Scan, Var, raises, walk
+from kcompile.nests.scalars import FALSE, Apply, Final, Fold, Node, NonNegative, Read, Scan, Var, raises, walk
 
 # Each split of a loop copies its body. A stencil's border takes two in each dimension.
 _MOST_PIECES = 12
@@ -128,26 +128,36 @@ def merged(update: Update, outer: Var, inner: Var) -> tuple[Rewrite, tuple[Var, 
 # ---- Concatenations and borders: a loop whose mask changes at one point is two loops without it. ----
 
 
-def _breakpoint(update: Update) -> tuple[Var, Size] | None:
+def _breakpoint(update: Update, thinnest: int) -> tuple[Var, Size] | None:
     nodes = walk(*update.roots)
     in_order = {node.variable for node in nodes if isinstance(node, Scan | Fold)}
-    found = {}
-    for node in nodes:
-        if isinstance(node, NonNegative) and len(node.free) == 1 and not node.operands:
-            (loop,) = node.free
-            slope = sizes.slope(node.size, loop)
-            if loop in update.loops and loop not in in_order and slope in (1, -1):
-                point = loop - node.size if slope == 1 else node.size + loop + 1
-                if sizes.non_negative(point) and sizes.non_negative(loop.extent - point):
-                    found.setdefault(loop, point)
+    masks = [node.mask for node in nodes if isinstance(node, Read)]
+    masks += [node.operands[0] for node in nodes if isinstance(node, Apply) and node.function == "select"]
+    found: dict[Var, Size] = {}
+    for node in walk(update.mask, *masks):
+        if not isinstance(node, NonNegative) or len(node.free) != 1 or node.operands:
+            continue
+        (loop,) = node.free
+        slope = sizes.slope(node.size, loop)
+        if loop not in update.loops or loop in in_order or slope not in (1, -1):
+            continue
+        point = loop - node.size if slope == 1 else node.size + loop + 1
+        pieces = (point, loop.extent - point)
+        is_long = not isinstance(loop.extent, int) or loop.extent > 4 * thinnest
+        is_border = is_long and any(isinstance(piece, int) and piece < thinnest for piece in pieces)
+        if all(map(sizes.non_negative, pieces)) and not (is_border and loop is update.loops[-1]):
+            found.setdefault(loop, point)
     return next(((loop, found[loop]) for loop in update.loops if loop in found), None)
 
 
-def split_at_masks(nest: Nest) -> None:
-    """Splits every loop where a mask on its variable alone changes, so that each piece reads only what it needs."""
+def split_at_masks(nest: Nest, thinnest: int = 0) -> None:
+    """Splits every loop where a mask on its variable alone changes, so that each piece reads only what it needs.
+
+    An innermost loop keeps a border under `thinnest` as a mask, and with it the alignment of its stores.
+    """
     for _ in range(_MOST_PIECES):
         updates = list(nest.updates)
-        points = {update: _breakpoint(update) for update in updates}
+        points = {update: _breakpoint(update, thinnest) for update in updates}
         found = [(update.loops[: update.loops.index(at[0]) + 1], at[1]) for update, at in points.items() if at]
         # Overwriting scatters depend on the order of their iterations.
         ordered = any(

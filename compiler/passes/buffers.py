@@ -109,7 +109,8 @@ class _Planner:
         writes = [op for op in self.ops if isinstance(op, host.WriteOp)]
         for write in writes:
             self.find_destination(write)
-        for self.position, op in enumerate(self.ops):
+        for position, op in enumerate(self.ops):
+            self.position = position
             if isinstance(op, loops.KernelOp):
                 self.place(op)
             elif isinstance(op, host.CallOp) and not library.may_alias(op.callee.data):

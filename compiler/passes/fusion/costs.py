@@ -23,6 +23,7 @@ GATHER = 32
 # The size seen first says little about the sizes to come, so a symbol counts as at least this.
 _LEAST_SYMBOL = 256
 _WHILE_TRIPS = 16
+_LARGEST_CONE = 48
 
 
 class Cost(NamedTuple):
@@ -31,15 +32,25 @@ class Cost(NamedTuple):
     arithmetic: float = 0
     memory: float = 0
     reads: float = 0
-    nodes: int = 0
+    nodes: float = 0
     """About how long its code is."""
-    has_fold: bool = False
+    folds: float = 0
+
+    def scaled(self, share: float, copies: int) -> Cost:
+        return Cost(*(part * share for part in self[:3]), self.nodes * copies, self.folds)
+
+
+def _total(costs: Iterable[Cost]) -> Cost:
+    # Long chains of stencils grow without end; past the cap, the answer is the same.
+    return Cost(*(min(sum(parts), 1e9) for parts in zip(*costs, strict=True)))
 
 
 class Costs:
     def __init__(self, hints: Mapping[str, int]) -> None:
         self.hints = {name: max(hint, _LEAST_SYMBOL) if hint > 64 else hint for name, hint in hints.items()}
         self.of_maps: dict[SSAValue, Cost] = {}
+        self._cones: dict[SSAValue, dict[object, Cost]] = {}
+        """What each tensor behind a map adds to its cost, so that one reached along two paths counts once."""
         self._counts: dict[Size, int] = {}
 
     def count(self, size: Size) -> int:
@@ -68,30 +79,31 @@ class Costs:
         ]
         return bool(varying) and bool(bounds_in(min(varying, key=lambda pair: pair[0])[1]))
 
-    def of_map(self, update: Update) -> Cost:
+    def add_map(self, value: SSAValue, update: Update) -> None:
         nodes = walk(update.value)
         trips = {node.variable: self.trips(node) for node in nodes if isinstance(node, Fold)}
         elements = self.iterations(update.loops)
-        has_loop = any(isinstance(node, While) for node in nodes)
-        arithmetic = memory = reads = 0.0
-        length, has_fold = len(nodes), bool(trips)
+        repeats = _WHILE_TRIPS if any(isinstance(node, While) for node in nodes) else 1
+        arithmetic = 0.0
+        reads: dict[tuple[SSAValue, bool], list[float]] = {}
         for node in nodes:
-            if not isinstance(node, Apply | Read | Fold):
+            if isinstance(node, Apply | Read | Fold):
+                share = self._times(node, trips) / elements
+                if isinstance(node, Read):
+                    reads.setdefault((node.tensor, self.is_gather(node)), []).append(share)
+                else:
+                    cost = trips[node.variable] if isinstance(node, Fold) else PRIMITIVES[node.function].cost * repeats
+                    arithmetic += share * cost
+        cone: dict[object, Cost] = {value: Cost(arithmetic, nodes=len(nodes), folds=len(trips))}
+        for (tensor, is_gather), shares in reads.items():
+            if is_gather or tensor not in self.of_maps:
+                moved = GATHER * sum(shares) if is_gather else self.element(type_of(tensor)) * max(shares)
+                cone[value if is_gather else None, tensor] = Cost(memory=moved, reads=sum(shares))
                 continue
-            share = self._times(node, trips) / elements
-            if isinstance(node, Apply):
-                arithmetic += share * PRIMITIVES[node.function].cost * (_WHILE_TRIPS if has_loop else 1)
-            elif isinstance(node, Fold):
-                arithmetic += share * trips[node.variable]
-            elif (inner := self.of_maps.get(node.tensor)) is not None and not self.is_gather(node):
-                arithmetic += share * inner.arithmetic
-                memory, reads = memory + share * inner.memory, reads + share * inner.reads
-                length, has_fold = length + inner.nodes, has_fold or inner.has_fold
-            else:
-                memory += share * (GATHER if self.is_gather(node) else self.element(type_of(node.tensor)))
-                reads += share
-        # Diamonds count their shared part twice; the caps keep that from growing without end.
-        return Cost(min(arithmetic, 1e9), min(memory, 1e9), min(reads, 1e9), min(length, 1 << 20), has_fold)
+            for key, cost in self._cones[tensor].items():
+                cone[key] = max(cost.scaled(sum(shares), len(shares)), cone.get(key, Cost()))
+        self.of_maps[value] = _total(cone.values())
+        self._cones[value] = cone if len(cone) <= _LARGEST_CONE else {value: self.of_maps[value]}
 
     def _times(self, node: Node, trips: Mapping[Var, float]) -> float:
         variables = [variable for variable in node.free if isinstance(variable, Var)]

@@ -141,29 +141,29 @@ class _Planner:
         if self.blocks_update_in_place(stage, groups[-1].position):
             return "it reads a tensor that is then updated in place"
         cost, type = self.costs.of_maps[stage.value], stage.result.type
-        if cost.has_fold and len(groups) == 1:
+        if cost.folds and len(groups) == 1:
             self.put_rows_outermost(stage, groups[0])
         sites = [pair for group in groups for pair in group.reads[stage.value].items()]
         too_long = any(group.size > _MOST_NODES or len(group.reads) > _MOST_OPERANDS for group in groups)
         if too_long or (len(sites) - 1) * cost.nodes > _MOST_COPIED * (4 if len(sites) == 2 else 1):
             return "inlining it would make the code too long"
         elements, moved = self.costs.count(type.numel), self.costs.element(type)
+        # Storing computes each element once, and so does the first read that is inlined.
         inlined, stored = 0.0, _LAUNCH + elements * (cost.arithmetic + cost.memory + moved)
         for group in groups:
-            for number, (read, site) in enumerate(group.reads[stage.value].items()):
+            fresh: float = elements
+            for read, site in group.reads[stage.value].items():
                 times = self.costs.evaluations(read, site.loops, site.folds)
+                inlined += times * cost.arithmetic * self.scalar_penalty(read, site)
                 if self.costs.is_gather(read):
-                    inlined += times * (
-                        cost.arithmetic * self.scalar_penalty(read, site) + cost.reads * GATHER + cost.memory
-                    )
+                    inlined += times * max(cost.reads * GATHER, cost.memory)
                     stored += times * GATHER
-                else:
-                    # What one kernel reads again is still in its cache.
-                    fresh = min(times, elements) if number == 0 else 0
-                    inlined += (
-                        times * (cost.arithmetic * self.scalar_penalty(read, site) + cost.reads) + fresh * cost.memory
-                    )
-                    stored += times + fresh * moved
+                    continue
+                # What one kernel reads again is still in its cache.
+                first = min(times, fresh)
+                inlined += first * cost.memory + (times - first) * cost.reads
+                stored += first * moved + times - first
+                fresh -= first
         return None if inlined <= stored else "computing it again at each read would cost more than storing it"
 
     def scalar_penalty(self, read: Read, site: Site) -> int:
@@ -270,9 +270,13 @@ class _Planner:
             return False
         elements = self.costs.count(stage.result.type.numel)
         outer: Var | None = group.outer_loop
-        return all(
-            (outer is None or outer in read.coordinates) and self.costs.evaluations(read, *site) <= elements
-            for read, site in group.reads[stage.value].items()
+        sites = group.reads[stage.value].items()
+        in_step = all(outer is None or outer in read.coordinates for read, _ in sites)
+        is_read_elsewhere = stage.value in self.needed or len(self.readers[stage.value]) > 1
+        return (
+            in_step
+            and is_read_elsewhere
+            and sum(self.costs.evaluations(read, *site) for read, site in sites) <= 2 * elements
         )
 
     def write(self, dead: list[Operation]) -> None:

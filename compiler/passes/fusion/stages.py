@@ -69,7 +69,7 @@ class Stages:
         self._find_sources(stage)
         self.by_value[value] = stage
         if stage.is_map:
-            self.costs.of_maps[value] = self.costs.of_map(result.updates[0])
+            self.costs.add_map(value, result.updates[0])
         return stage
 
     def _find_sources(self, stage: Stage) -> None:
@@ -95,7 +95,7 @@ class Stages:
         return replace(result, updates=updates, init=first.result.init)
 
     def _split_off_reductions(self, value: SSAValue, result: Result, position: int, line: Place) -> Iterator[Stage]:
-        """A reduction of columns, or of a whole tensor, accumulates into a result: as a fold it would not be parallel."""
+        """A reduction of columns, or of everything, accumulates into a result: as a fold it would not be parallel."""
         (update,) = result.updates
         totals: dict[Node, Node] = {}
         for fold in _outermost_folds(update):

@@ -1,0 +1,57 @@
+"""Accesses of one iteration that lie side by side, such as a point's three coordinates, and so can be made together."""
+
+from __future__ import annotations
+
+from kcompile.backends.cpu.accesses import LARGEST_TABLE, WIDEST_ROW
+from kcompile.dialects import loops, scalars
+
+
+def distance(first: scalars.AccessOp, second: scalars.AccessOp) -> int | None:
+    """How many elements after the first access the second one lies, if that is fixed and they share a mask."""
+    if isinstance(first, loops.UpdateOp) and isinstance(second, loops.UpdateOp):
+        same_tensor = first.target == second.target
+    else:
+        same_tensor = type(first) is type(second) and first.operands[0] is second.operands[0]
+    if not same_tensor or first.mask is not second.mask or tuple(first.indices) != tuple(second.indices):
+        return None
+    apart = second.offset - first.offset
+    return apart if isinstance(apart, int) else None
+
+
+def row_of(read: scalars.ReadOp) -> dict[scalars.ReadOp, int]:
+    """This read and the later ones within a short row, with their distances from it."""
+    row = {read: 0}
+    if read.mask is not None or not read.indices:
+        return row
+    for other in (use.operation for use in read.indices[0].uses):
+        if isinstance(other, scalars.ReadOp) and other.parent is read.parent and other is not read:
+            if (apart := distance(read, other)) is not None:
+                row[other] = apart
+    return row if max(row.values()) - min(row.values()) < WIDEST_ROW else {read: 0}
+
+
+def interleaved(op: loops.UpdateOp, others: list[loops.UpdateOp], step: int | None) -> list[loops.UpdateOp]:
+    """The updates, `op` among them, whose lanes together fill a range, in the order of memory; or none."""
+    if step is None or step < 2 or op.mask is not None:
+        return []
+    kin = {distance(op, other): other for other in (*others, op)}
+    for first in range(1 - step, 1):
+        if all(apart in kin for apart in range(first, first + step)):
+            return [kin[apart] for apart in range(first, first + step)]
+    return []
+
+
+def is_table(read: scalars.ReadOp) -> bool:
+    count = read.accessed.numel
+    return isinstance(count, int) and 0 < count <= LARGEST_TABLE and read.accessed.is_dense
+
+
+def is_loaded(update: loops.UpdateOp) -> bool:
+    """Whether the update goes where an index tensor says, rather than to a place that is computed."""
+    for index in update.indices:
+        source = index.owner.operands[0].owner if isinstance(index.owner, scalars.BoundOp) else None
+        while isinstance(source, scalars.ApplyOp) and source.function.data == "cast":
+            source = source.operands[0].owner
+        if isinstance(source, scalars.ReadOp):
+            return True
+    return False
