@@ -41,7 +41,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.options = options
         self.variants: tuple[Callable[..., Any], ...] = ()
-        self._history = History()
+        self.history = History()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for variant in self.variants:
@@ -61,7 +61,7 @@ class Compiled:
                 if result is not _MISS:
                     return result
             self._check_variant_count()
-            variant = variants.compile_variant(self.__wrapped__, args, kwargs, self._history, self.options)
+            variant = variants.compile_variant(self.__wrapped__, args, kwargs, self.history, self.options)
             self.variants = (variant, *self.variants)
             result = variant(args, kwargs, _MISS)
         if result is _MISS:

@@ -6,6 +6,7 @@ user's lines, and those are what errors and `explain` show.
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,30 +16,55 @@ import torch
 from kcompile.api import compile
 from kcompile.errors import Line
 from kcompile.frontend import functions
+from kcompile.frontend.history import extent_key, number_key
 from kcompile.frontend.recorder import active
 from kcompile.frontend.user_code import Author, author_of
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
-class _Interpreter(torch.fx.Interpreter):
-    def run_node(self, n: torch.fx.Node) -> Any:
-        lines = [Line(file, int(number)) for file, number in _FRAME.findall(n.stack_trace or "")]
-        with active().at(next((line for line in reversed(lines) if author_of(line.file) is Author.USER), None)):
-            return super().run_node(n)
+class _Graph:
+    """Runs the nodes of a graph."""
 
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return functions.callee(target)(*args, **kwargs)
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self.module, self.__name__ = module, "graph"
+
+    def __call__(self, *args: Any) -> Any:
+        values: dict[torch.fx.Node, Any] = dict(zip(self.module.graph.find_nodes(op="placeholder"), args, strict=True))
+        for node in self.module.graph.nodes:
+            if node.op != "placeholder":
+                operands, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                with active().at(_line_of(node)):
+                    values[node] = self._function(node)(*operands, **options)
+        return values[node]
+
+    def _function(self, node: Any) -> Callable[..., Any]:
+        if node.op == "call_function":
+            return functions.callee(node.target)
+        if node.op == "call_method":
+            return lambda owner, *args, **kwargs: getattr(owner, node.target)(*args, **kwargs)
+        if node.op == "output":
+            return lambda results: tuple(results) if isinstance(results, (list, tuple)) else results
+        found = operator.attrgetter(node.target)(self.module)
+        return found if node.op == "call_module" else lambda: found
+
+
+def _line_of(node: torch.fx.Node) -> Line | None:
+    lines = [Line(file, int(number)) for file, number in _FRAME.findall(node.stack_trace or "")]
+    return next((line for line in reversed(lines) if author_of(line.file) is Author.USER), None)
 
 
 def backend(
     graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
     """`options` are those of `kcompile.compile`. torch's `mode` tunes its own compiler, and means nothing here."""
-
-    def forward(*args: Any) -> Any:
-        interpreter = _Interpreter(graph)
-        interpreter.extra_traceback = False
-        return interpreter.run(*args)
-
-    return compile(forward, **options or {})
+    compiled = compile(_Graph(graph), **options or {})
+    # What Dynamo has seen change need not be compiled as a constant first.
+    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        example, path = node.meta.get("example_value"), f"args[{position}]"
+        if isinstance(example, torch.SymInt):
+            compiled.history.presume(number_key(path, int), str(example))
+        for dim, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
+            if isinstance(size, torch.SymInt):
+                compiled.history.presume(extent_key(path, example.dim(), "size", dim), str(size))
+    return compiled

@@ -105,7 +105,7 @@ def test_the_mixes_of_devices_that_eager_allows(function, args):
 
 
 @pytest.mark.parametrize(
-    "function, target, args, words",
+    "function, asked, args, words",
     [
         (scale, None, (on("cuda"), on("cpu")), "x is on cuda:0, weights is on cpu"),
         (scale, None, (on("cuda:0"), on("cuda:1")), "weights is on cuda:1"),
@@ -116,9 +116,9 @@ def test_the_mixes_of_devices_that_eager_allows(function, args):
         (lambda x, y: (x.add_(y), None)[1], None, (on("cpu"), on("cuda")), "y is on cuda:0"),
     ],
 )
-def test_other_mixes_are_refused(function, target, args, words):
+def test_other_mixes_are_refused(function, asked, args, words):
     with pytest.raises(kcompile.DeviceError, match=rf"(?s)test_api.py.*{words}|{words}.*test_api.py"):
-        kcompile.explain(kcompile.compile(function, target=target), *args)
+        kcompile.explain(kcompile.compile(function, target=asked), *args)
 
 
 def test_the_device_is_guarded_on_every_call():

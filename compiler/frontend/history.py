@@ -6,6 +6,14 @@ from collections.abc import Hashable
 from typing import Any
 
 
+def number_key(path: str, kind: type) -> Hashable:
+    return path, kind
+
+
+def extent_key(path: str, rank: int, what: str, dim: int) -> Hashable:
+    return path, rank, what, dim
+
+
 class History:
     def __init__(self) -> None:
         self._past: dict[Hashable, tuple[Any, ...]] = {}
@@ -16,6 +24,10 @@ class History:
         self._present[key] = value
         values = (*self._past.get(key, ()), value)
         return values if any(other != value for other in values) else None
+
+    def presume(self, key: Hashable, label: str) -> None:
+        """Takes `key` to have changed already. Keys with one label are taken to have been equal."""
+        self._past[key] = (label,)
 
     def knows(self, key: Hashable) -> bool:
         return key in self._past

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from kcompile import limits
-from kcompile.frontend import private
+from kcompile.frontend import private, sparse
 from kcompile.frontend.devices import Target, traced
 from kcompile.frontend.graph import Constant, Meta, contiguous_strides
-from kcompile.frontend.history import History
+from kcompile.frontend.history import History, extent_key
 from kcompile.frontend.recorder import Recorder, requires_grad
 from kcompile.frontend.storages import Input
 from kcompile.frontend.symbols import SYMBOLIC, Printer
@@ -48,6 +48,7 @@ class Inputs:
         self.views: list[tuple[Place, Tensor, Tensor, Lifted]] = []  # place, real, traced, whole storage
         self.is_transformed = private.transforms_active()
         self._traced: dict[int, tuple[Tensor, Tensor]] = {}
+        self._sparse: list[tuple[Place, Tensor]] = []
         self._sizes: dict[Any, Any] = {}
         self._checks: list[tuple[Place, Tensor, Meta]] = []
         self._hints = itertools.count(_NAMED_SIZE_HINT, 64)
@@ -61,12 +62,14 @@ class Inputs:
     def real_of(self, tensor: Tensor) -> Place | None:
         """The place of the real tensor that this one stands for."""
         places = [(item.place, item.entry.tensor) for item in self.lifted] + [(v[0], v[2]) for v in self.views]
-        return next((place for place, stand_in in places if stand_in is tensor), None)
+        return next((place for place, stand_in in places + self._sparse if stand_in is tensor), None)
 
     def _lift(self, real: Tensor) -> Tensor:
         constant = self.watch.source.constant
         place = self.watch.tensors[id(real)][0] if id(real) in self.watch.tensors else Place("a tensor", constant(real))
         self._check_supported(real, place.path)
+        if real.layout != torch.strided:
+            return self._lift_sparse(real, place)
         if self.recorder.root.closed:
             self.watch.expect(f"{place.expression} is {constant(real)}")
             return self.recorder.emit_traced(Constant(real.detach()), (), {}, [Meta.of(real)])[1][0]
@@ -80,11 +83,26 @@ class Inputs:
         entry.tensor.__dict__.update(vars(real), _is_param=isinstance(real, torch.nn.Parameter))
         return entry.tensor
 
+    def _lift_sparse(self, real: Tensor, place: Place) -> Tensor:
+        """Its dense parts are the inputs."""
+        source = self.watch.source
+        with private.on_real_tensors():
+            form, parts = sparse.split(real)
+        assert form is not None
+        if self.recorder.root.closed:
+            raise self.recorder.refusal(f"{place.path} is sparse, and only the backward pass reads it")
+        pair = source.variable(f"{source.constant(sparse.split)}({place.expression})")
+        self.watch.expect(f"{pair}[0] == {source.constant(form)}")
+        places = [Place(path, f"{pair}[1][{k}]") for k, path in enumerate(sparse.part_names(place.path, real.layout))]
+        lifted = [self._add(at, part, self._meta(part, at)) for at, part in zip(places, parts, strict=True)]
+        self._sparse.append((place, sparse.stand_in(form, [item.entry.tensor for item in lifted])))
+        return self._sparse[-1][1]
+
     def _check_supported(self, real: Tensor, path: str) -> None:
         problems = {
             f"a {type(real).__name__}, a subclass of Tensor that changes what ops do": _overrides_ops(type(real)),
             "nested or quantized": real.is_nested or real.is_quantized,
-            f"of layout {real.layout}": real.layout != torch.strided,
+            f"of layout {real.layout}": real.layout not in (torch.strided, *sparse.LAYOUTS),
             f"of more than {limits.RANK} dimensions": not real.is_nested and real.dim() > limits.RANK,
         }
         for problem in (problem for problem, is_present in problems.items() if is_present):
@@ -104,27 +122,26 @@ class Inputs:
 
     def _meta(self, real: Tensor, place: Place) -> Meta:
         key = (place.path, real.dim())
-        shape = tuple(self._size((*key, "size", dim), size) for dim, size in enumerate(real.shape))
+        shape = tuple(self._size(extent_key(*key, "size", dim), size) for dim, size in enumerate(real.shape))
         meta = Meta(real.dtype, shape, self._strides(real, shape, key), self.target.of_argument(real.device))
         self._checks.append((place, real, meta))
         return meta.dense() if private.is_transformed(real) else meta
 
-    def _size(self, key: Any, value: int, is_shared: bool = True) -> Any:
+    def _size(self, key: Any, value: int) -> Any:
         values = self.history.note(key, value)
         if not (values and self.is_dynamic and value > 1):
             return value
-        identity = values if is_shared else key
-        if identity not in self._sizes:
-            self._sizes[identity] = self.recorder.symbols.size(value)
-        return self._sizes[identity]
+        if values not in self._sizes:
+            self._sizes[values] = self.recorder.symbols.size(value)
+        return self._sizes[values]
 
-    def _strides(self, real: Tensor, shape: tuple[Any, ...], key: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _strides(self, real: Tensor, shape: tuple[Any, ...], key: tuple[str, int]) -> tuple[Any, ...]:
         """Where a dimension steps over all of another, its stride is a product. Any other stride is its own number."""
         strides: list[Any] = list(real.stride())
         products: dict[int, Any] = {1: 1}
         for dim in sorted(range(real.dim()), key=lambda dim: (real.stride(dim), real.size(dim) != 1, -dim)):
             stride = real.stride(dim)
-            own = self.history.note((*key, "stride", dim), stride)
+            own = self.history.note(extent_key(*key, "stride", dim), stride)
             if stride in products:
                 strides[dim] = products[stride]
             elif own and self.is_dynamic and stride > 1:
@@ -140,11 +157,19 @@ class Inputs:
                 self.recorder.symbols.names[self._sizes[item].node.expr] = item
             return self._sizes[item] if isinstance(item, str) else item
 
-        if spec.layout != torch.strided or len(spec.sizes) > limits.RANK:
-            raise self.recorder.refusal(f"{place.path} has a layout or a rank that cannot be compiled")
+        if len(spec.sizes) > limits.RANK:
+            raise self.recorder.refusal(f"{place.path} has a rank that cannot be compiled")
         shape = tuple(map(size, spec.sizes))
         strides = contiguous_strides(shape) if spec.strides is None else tuple(map(size, spec.strides))
         device = traced(spec.device) if spec.device else self.target.of_argument(torch.device("cpu"))
+        if spec.layout != torch.strided:
+            count = self.recorder.symbols.size(next(self._hints))
+            parts = []
+            for path, dtype, sizes in sparse.described_parts(place.path, spec.layout, spec.dtype, shape, count):
+                part = Meta(dtype, sizes, contiguous_strides(sizes), device)
+                needs_grad = spec.requires_grad and dtype.is_floating_point
+                parts.append(self._add(replace(place, path=path), None, part, needs_grad).entry.tensor)
+            return sparse.stand_in(sparse.Form(spec.layout, True), parts)
         meta = Meta(spec.dtype, shape, strides, device)
         return self._add(place, None, meta, spec.requires_grad).entry.tensor
 

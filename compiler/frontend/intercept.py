@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kcompile.frontend import derivatives, devices, private
+from kcompile.frontend import derivatives, devices, linalg, private, sparse
 from kcompile.frontend.graph import leaves, same_extents
 from kcompile.frontend.recorder import NeedsWholeStorage, Recorder, active, current
 from kcompile.frontend.session import session
@@ -79,6 +79,9 @@ class _Interceptor(TorchFunctionMode):
             args, kwargs = prepared(args), {key: prepared(value) for key, value in (kwargs or {}).items()}
             if isinstance(kwargs.get("device"), (str, int)):
                 kwargs["device"] = _device(kwargs["device"])
+            if sparse.Sparse in types or func in sparse.CONSTRUCTORS:
+                with self:
+                    return sparse.call(func, args, kwargs)
             function = functools.partial(_SPECIAL[func], func) if func in _SPECIAL else func
             if not self.recorder.symbols.in_use:
                 return function(*args, **kwargs)
@@ -219,6 +222,7 @@ _MEMORY = ("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dl
 _Tensor: Any = Tensor
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **derivatives.RULES,
+    **linalg.RULES,
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.ctc_loss], _without_vendor_kernels),
     **dict.fromkeys([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm], _without_vendor_kernels),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexing),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kcompile.errors import CompileError, message
-from kcompile.frontend import private
+from kcompile.frontend import private, sparse
 from kcompile.frontend.collecting import Collected
 from kcompile.frontend.generated import tuple_of
 from kcompile.frontend.graph import Meta, Value
@@ -150,21 +150,21 @@ class Results:
             self._reconstruct(name, value)
 
     def _composite(self, value: Tensor) -> str:
+        if isinstance(value, sparse.Sparse):
+            form, *parts = sparse.leaving(value)
+            return f"{self._constant(sparse.assemble)}({self._constant(form)}, *{self.expression(tuple(parts))})"
         raise CompileError(message(f"a {type(value).__name__} cannot leave a compiled function"))
 
     def _reconstruct(self, name: str, value: Any) -> None:
         """Builds any other object as `copy` would."""
+        if isinstance(value, (FunctionType, Iterator)):
+            what = f"a {type(value).__name__} cannot be returned or stored by a compiled function"
+            raise CompileError(message(what, details=["Use tensors, numbers, containers and plain objects."]))
         try:
-            if isinstance(value, (FunctionType, Iterator)):
-                raise TypeError
             make, args, state, items, pairs = (*value.__reduce_ex__(4), None, None, None)[:5]
-        except TypeError:
-            raise CompileError(
-                message(
-                    f"a {type(value).__name__} cannot be returned or stored by a compiled function",
-                    details=["Use tensors, numbers, containers and plain objects."],
-                )
-            ) from None
+        except (TypeError, RuntimeError):  # a lock or a handle, made on first use: there is just the one
+            self._lines.append(f"{name} = {self._constant(value)}")
+            return
         self._lines.append(f"{name} = {self._constant(make)}(*{self.expression(args)})")
         parts = self.expression((state, items and list(items), pairs and list(pairs)))
         self._lines.append(f"{self._constant(_fill)}({name}, *{parts})")

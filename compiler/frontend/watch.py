@@ -35,7 +35,7 @@ import torch
 from kcompile.errors import CompileError, message
 from kcompile.frontend import names, private
 from kcompile.frontend.generated import Source
-from kcompile.frontend.history import History
+from kcompile.frontend.history import History, number_key
 from kcompile.frontend.rewrite import rewritten
 from kcompile.frontend.state import SEQUENCES, Holder, is_bookkeeping
 from kcompile.frontend.symbols import Symbols
@@ -240,7 +240,7 @@ class Watch:
         kind = float if isinstance(value, float) else int
         variable = self.source.variable(place.expression)
         self.expect(f"type({variable}) is {self.source.constant(type(value))}")
-        has_changed = self._history.note((place.path, kind), value)
+        has_changed = self._history.note(number_key(place.path, kind), value)
         is_ordinary = math.isfinite(value) if kind is float else abs(value) < 2**62
         if has_changed and is_ordinary and self._symbols is not None and place.store:
             number = self._symbols.number(kind(value))
