@@ -6,26 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as distributed
 import torch.multiprocessing as multiprocessing
+from process_workers import X, call_both, decorated, network, plain, train_on_rank
 
 import kcompile
-
-X = torch.linspace(-1, 1, 12).view(4, 3)
-
-
-@kcompile.compile
-def decorated(x):
-    return (x * 2 + 1).relu()
-
-
-def plain(x, gain=1.0):
-    return x.sin() * gain if x.sum() > -1 else x
-
-
-def network():
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda item: pickle.loads(pickle.dumps(item))])
@@ -58,31 +42,15 @@ def test_threads_share_one_function():
     assert kcompile.compilations(compiled) <= 3
 
 
-def call_both(first, second):
-    torch.set_num_threads(1)  # torch's own thread pool does not survive a fork
-    torch.testing.assert_close((first(X), second(X)), (decorated.__wrapped__(X), plain(X)))
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_child_processes(method):
+def test_a_forked_child():
     decorated(X)
-    child = multiprocessing.get_context(method).Process(target=call_both, args=(decorated, kcompile.compile(plain)))
+    child = multiprocessing.get_context("fork").Process(target=call_both, args=(decorated, kcompile.compile(plain)))
     child.start()
     child.join(120)
     assert child.exitcode == 0
 
 
-def train_on_rank(rank, store):
-    torch.set_num_threads(1)
-    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    models = [torch.nn.parallel.DistributedDataParallel(model) for model in (network(), kcompile.compile(network()))]
-    for model in models:
-        for step in range(2):
-            model(X * (rank + step + 1)).square().mean().backward()
-    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
-    distributed.destroy_process_group()
-
-
-def test_distributed_data_parallel(tmp_path, monkeypatch):
+def test_spawned_ranks_train_under_distributed_data_parallel(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    multiprocessing.spawn(train_on_rank, (tmp_path / "store",), nprocs=2)
+    arguments = tmp_path / "store", (decorated, kcompile.compile(plain)), kcompile.compile(network())
+    multiprocessing.spawn(train_on_rank, arguments, nprocs=2)

@@ -54,6 +54,8 @@ class Inputs:
         self._hints = itertools.count(_NAMED_SIZE_HINT, 64)
 
     def lift(self, real: Tensor) -> Tensor:
+        if isinstance(real, sparse.Sparse):
+            return real
         if id(real) not in self._traced:
             with private.without_torch_function():
                 self._traced[id(real)] = real, self._lift(real)

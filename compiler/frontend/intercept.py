@@ -79,7 +79,7 @@ class _Interceptor(TorchFunctionMode):
             args, kwargs = prepared(args), {key: prepared(value) for key, value in (kwargs or {}).items()}
             if isinstance(kwargs.get("device"), (str, int)):
                 kwargs["device"] = _device(kwargs["device"])
-            if sparse.Sparse in types or func in sparse.CONSTRUCTORS:
+            if func in sparse.CONSTRUCTORS or any(isinstance(item, sparse.Sparse) for item in leaves((args, kwargs))):
                 with self:
                     return sparse.call(func, args, kwargs)
             function = functools.partial(_SPECIAL[func], func) if func in _SPECIAL else func
@@ -184,6 +184,8 @@ def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
             return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1
         return int(not (item is None or item is ... or isinstance(item, bool)))
 
+    if isinstance(index, Tensor) and index.dtype is torch.bool and not index.dim():
+        return function(tensor[None], index[None], *value)
     items = [number(item) for item in (index if type(index) is tuple else (index,))]
     if not any(isinstance(item, torch.SymInt) for item in items):
         return function(tensor, tuple(items) if type(index) is tuple else items[0], *value)
@@ -197,6 +199,13 @@ def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
             rest.append(item)
             dim += unnamed if item is ... else dimensions(item)
     return function(tensor, tuple(rest), *value)
+
+
+def _shift(function: Any, tensor: Any, amount: Any, **kwargs: Any) -> Tensor:
+    """Eager promotes a bool before it shifts, and fake tensors refuse it."""
+    if isinstance(tensor, Tensor) and tensor.dtype is torch.bool:
+        tensor = tensor.to(torch.result_type(tensor, amount))
+    return function(tensor, amount, **kwargs)
 
 
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -226,6 +235,9 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.ctc_loss], _without_vendor_kernels),
     **dict.fromkeys([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm], _without_vendor_kernels),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexing),
+    **dict.fromkeys(
+        [Tensor.__lshift__, Tensor.__rshift__, torch.bitwise_left_shift, torch.bitwise_right_shift], _shift
+    ),
     F.one_hot: _one_hot,
     Tensor.to: _to,
     Tensor.cuda: _cuda,

@@ -68,6 +68,8 @@ def check_writable(op: Any, written: Sequence[Tensor], operands: Sequence[Tensor
     known = private.statically_known_true
     for tensor in written:
         geometry = list(zip(tensor.shape, tensor.stride(), strict=True))
+        if known(tensor.numel() == 0):
+            continue
         if op.overloadpacket not in _TOLERATE_EXPANDED and any(known(n > 1) and known(s == 0) for n, s in geometry):
             raise RuntimeError(
                 "unsupported operation: more than one element of the written-to tensor refers to a single memory "

@@ -63,6 +63,15 @@ def test_mutation_and_aliasing_match_eager(program, target):
     check(program, torch.randn(5, 4)[1:], target=target, strict=program is not many_at_once)
 
 
+def test_a_mask_of_no_dimensions():
+    def program(x, flag):
+        x[flag] = 3.0
+        return x[~flag], flag >> 1, x[:0].nonzero().add_(1)
+
+    for flag in (True, False):
+        check(program, torch.randn(2, 2), torch.tensor(flag), target="cpu")
+
+
 def test_overlap_is_guarded_and_its_offset_can_change():
     def bump(a, b):
         a.add_(1)

@@ -1,0 +1,41 @@
+"""What the tests run in other processes. A spawned child must be able to import it by name."""
+
+import copy
+
+import torch
+import torch.distributed as distributed
+
+import kcompile
+
+X = torch.linspace(-1, 1, 12).view(4, 3)
+
+
+@kcompile.compile
+def decorated(x):
+    return (x * 2 + 1).relu()
+
+
+def plain(x, gain=1.0):
+    return x.sin() * gain if x.sum() > -1 else x
+
+
+def network():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+
+
+def call_both(first, second):
+    torch.set_num_threads(1)  # torch's own thread pool does not survive a fork
+    torch.testing.assert_close((first(X), second(X)), (decorated.__wrapped__(X), plain(X)))
+
+
+def train_on_rank(rank, store, functions, compiled):
+    call_both(*functions)
+    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    models = [torch.nn.parallel.DistributedDataParallel(model) for model in (network(), copy.deepcopy(compiled))]
+    for model in models:
+        for step in range(2):
+            model(X * (rank + step + 1)).square().mean().backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
+    assert kcompile.compilations(models[1].module) == 1
+    distributed.destroy_process_group()
