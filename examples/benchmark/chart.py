@@ -2,6 +2,7 @@
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from benchmark import results
@@ -16,10 +17,10 @@ def draw(run, path):
     panels = figure.subplots(1, len(families), sharex=True, squeeze=False)[0]
     for axes, (family, rows) in zip(panels, families.items(), strict=True):
         rows = sorted(rows, key=lambda row: -(results.speedup(row, "forward") or 0))
-        for phase, (label, colour, shift) in _PHASES.items():
+        for phase, (_, colour, shift) in _PHASES.items():
             found = {n + shift: value for n, row in enumerate(rows) if (value := results.speedup(row, phase))}
             # Bars start at 1, so a loss points left.
-            bars = axes.barh(list(found), [value - 1 for value in found.values()], 0.4, 1, color=colour, label=label)
+            bars = axes.barh(list(found), [value - 1 for value in found.values()], 0.4, 1, color=colour)
             axes.bar_label(bars, [f"{value:.1f}" for value in found.values()], padding=2, fontsize=7)
         axes.set_xscale("log")
         axes.use_sticky_edges = False
@@ -31,6 +32,7 @@ def draw(run, path):
         axes.axvline(1, color="black", linewidth=0.8)
         axes.margins(x=0.08)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    key = [Patch(color=colour, label=label) for label, colour, _ in _PHASES.values()]
+    figure.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
