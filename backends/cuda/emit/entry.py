@@ -6,12 +6,13 @@ the first thread to fail claims, the mailbox that this thread fills in, and the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from kcompile.backends.cuda import alignment, ptx
-from kcompile.backends.cuda.emit import atomics
+from kcompile.backends.cuda.emit import atomics, interleaving
 from kcompile.backends.cuda.emit.lines import LineTable
 from kcompile.backends.cuda.emit.threads import TRUE, Pointer, Thread
 from kcompile.backends.llvm.function import Module, Value, constant, spell_type
@@ -20,6 +21,13 @@ from kcompile.dialects.sizes import Atom, Size, Symbol
 from kcompile.dialects.types import DType, dtype_of
 from kcompile.host.kernels import Kernel, source_line
 from kcompile.nests.scalars import Var
+
+
+class Warp(NamedTuple):
+    """Says that the lanes in `members`, the first of the warp, are here together, with consecutive values of `unit`."""
+
+    members: Value
+    unit: Size
 
 
 class Unit:
@@ -56,6 +64,8 @@ class Entry:
         self.leaves: dict[Atom, Value] = {
             symbol: code.binary("udiv", self.number(DType.I64), self.factor(symbol)) for symbol in kernel.symbols
         }
+        read = {op.operands[0] for op in kernel.op.walk() if isinstance(op, scalars.ReadOp)}
+        self.in_place = {self.pointers[buffer] for buffer in kernel.launch.buffers if buffer in read}
         self.indices: dict[tuple[Value, Size], Var] = {}
         self.alignments: dict[Pointer, int] = {}  # in bytes, for the tensors that are accessed by vectors
         if kernel.sites:
@@ -121,6 +131,22 @@ class Entry:
         if (widest := max(map(len, found))) > 1:
             self.alignments[pointer] = max(self.alignments.get(pointer, 1), widest * pointer.dtype.itemsize)
         return found
+
+    def records(
+        self, pointer: Pointer, base: Size, chunks: Sequence[range], warp: Warp | None
+    ) -> interleaving.Records | None:
+        """How the warp accesses these chunks together, if it can. In place, an element must stay with its thread."""
+        if (
+            warp is None
+            or pointer in self.in_place
+            or not isinstance(warp.unit, Var)
+            or sizes.free(base) != {warp.unit}
+        ):
+            return None
+        if not interleaving.applies(chunks, sizes.slope(base, warp.unit), pointer.dtype.itemsize):
+            return None
+        own = self.code.element(pointer, self.size(base + chunks[0].start))
+        return interleaving.Records(self.code, warp.members, own, len(chunks), len(chunks[0]))
 
     # ---- Checks ----
 

@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.attributes import WARP, KernelPlan, LoopPlan
-from kcompile.backends.cuda.emit.entry import Entry
+from kcompile.backends.cuda.emit.entry import Entry, Warp
 from kcompile.backends.cuda.emit.stores import Batch, Destination, Stores
 from kcompile.backends.cuda.emit.threads import BITS, TRUE, Team, i32
 from kcompile.backends.llvm.function import Value, Variable, constant, spell_type
@@ -45,10 +45,10 @@ class NestEmitter:
             Destination(entry.pointers[buffer], combiner.data, entry.scaled(type_of(buffer).numel))
             for buffer, combiner in zip(self.buffers, nest.combiners, strict=True)
         ]
-        self.stores = Stores(self.code, plan, destinations, entry.size, entry.chunks)
+        self.stores = Stores(entry, plan, destinations)
         self.team = self.code.team(plan.threads)
         self.is_shared = True  # whether the whole team computes the present block, not each lane its own iterations
-        self.members: Value | None = None
+        self.warp: Warp | None = None
         self.in_range: dict[Size, tuple[Value, bool]] = {}  # for a bound: whether it held, and whether 0 is in range
         self.carries: dict[tuple[Operation, int], Variable] = {}
         self.rows: dict[str, str] = {}
@@ -111,7 +111,10 @@ class NestEmitter:
         by_leader = self.is_shared and self.team.size > 1 and tensor in self.buffers
         mask = code.all_of(mask, self.is_leader()) if by_leader else mask
         loaded: dict[int, Value] = {}
-        for chunk in self.entry.chunks(pointer, base, distances):
+        chunks = self.entry.chunks(pointer, base, distances)
+        if mask.known and (records := self.entry.records(pointer, base, chunks, self.warp)):
+            return dict(zip(sorted(distances), records.load(), strict=True))
+        for chunk in chunks:
             address = code.element(pointer, self.entry.size(base + chunk.start))
             loaded.update(zip(chunk, code.load_if(mask, address, len(chunk)), strict=True))
         if by_leader:
@@ -133,24 +136,25 @@ class NestEmitter:
                 batches.setdefault(batch, (op, []))[1].append((distance, copy.values[op.value]))
         for batch, (first, values) in batches.items():
             self.entry.locate(first)
-            self.stores.update(batch, values, self.members)
+            self.stores.update(batch, values, self.warp)
 
     # ---- Loops ----
 
     def loop(self, op: loops.LoopOp, copies: Sequence[Copy]) -> None:
-        plan, outer = LoopPlan.of(op), (self.team, self.is_shared, self.members)
+        plan, outer = LoopPlan.of(op), (self.team, self.is_shared, self.warp)
         if isinstance(op, loops.ForOp) and op.parent_op() is self.nest:
             self.team = self.code.team(plan.team)
             for inner in self.over_grid(op, plan, copies):
                 self.block(op.body.block, inner)
         else:
             self.is_shared &= not plan.lanes
+            self.warp = self.warp if len(op.sizes) == 1 else None  # lanes part ways where limits differ
             alike: dict[tuple[Size, ...], list[Copy]] = {}
             for copy in copies:
                 alike.setdefault(tuple(self.at(limit, op, copy) for limit in op.limits), []).append(copy)
             for (start, stop), group in alike.items():
                 self.inner_loop(op, plan, group, start, stop)
-        self.team, self.is_shared, self.members = outer
+        self.team, self.is_shared, self.warp = outer
 
     def inner_loop(self, op: loops.LoopOp, plan: LoopPlan, copies: Sequence[Copy], start: Size, stop: Size) -> None:
         code, team = self.code, self.team if plan.lanes else self.code.team(1)
@@ -198,11 +202,13 @@ class NestEmitter:
         )
         first = code.apply("add", code.apply("mul", block, teams_in_block), own)
         with code.loop(first, units, code.apply("mul", blocks, teams_in_block)) as unit:
-            if plan.team == width == 1:
+            index = entry.index(unit, extent // width)
+            if plan.team == 1:
                 in_warp = code.apply("add", code.apply("sub", units, unit), self.counter(code.warp_lane, extent))
                 idle = code.apply("sub", WARP, code.cast(code.apply("min", in_warp, WARP), DType.I32))
-                self.members = code.binary("lshr", i32(-1), idle)
-            yield self.enter(op, copies, entry.index(unit, extent // width) * width, width)
+                self.warp = Warp(code.binary("lshr", i32(-1), idle), index)
+            yield self.enter(op, copies, index * width, width)
+        self.warp = None
         if extent % width != 0:
             rest = code.apply("add", code.apply("mul", units, width), first)
             with code.when(code.apply("lt", rest, self.counter(entry.size(extent), extent))):
@@ -298,6 +304,7 @@ class NestEmitter:
     def _(self, op: loops.WhileOp, copy: Copy) -> None:
         code, block = self.code, op.body.block
         cells = [code.variable(copy.values[start]) for start in op.operands]
+        warp, self.warp = self.warp, None
         assert block.last_op is not None
         with code.repeat() as again:
             present = [*map(code.get, cells)]
@@ -307,6 +314,7 @@ class NestEmitter:
             again.append(code.all_of(copy.active, condition))
             for cell, old, new in zip(cells, present, nexts, strict=True):
                 code.set(cell, code.select(again[0], new, old))
+        self.warp = warp
         copy.values.update(zip(op.results, map(code.get, cells), strict=True))
 
     def row_cell(self, op: scalars.KeepOp | scalars.RecallOp, dtype: DType, copy: Copy) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcompile.backends.cuda.attributes import KernelPlan, Store
 from kcompile.backends.cuda.emit import atomics
-from kcompile.backends.cuda.emit.threads import BITS, Pointer, Thread, i32
+from kcompile.backends.cuda.emit.entry import Entry, Warp
+from kcompile.backends.cuda.emit.threads import BITS, Pointer, i32
 from kcompile.backends.llvm.function import Value, constant
 from kcompile.dialects import primitives
 from kcompile.dialects.sizes import Size
@@ -36,15 +37,9 @@ class Batch(NamedTuple):
 
 
 class Stores:
-    def __init__(
-        self,
-        code: Thread,
-        plan: KernelPlan,
-        destinations: Sequence[Destination],
-        size: Callable[[Size], Value],
-        chunks: Callable[[Pointer, Size, set[int]], list[range]],
-    ) -> None:
-        self.code, self.plan, self.destinations, self.size, self.chunks = code, plan, destinations, size, chunks
+    def __init__(self, entry: Entry, plan: KernelPlan, destinations: Sequence[Destination]) -> None:
+        self.entry, self.size, self.plan, self.destinations = entry, entry.size, plan, destinations
+        self.code = code = entry.code
         self.totals = {
             target: code.variable(destinations[target].neutral)
             for target, store in enumerate(plan.stores)
@@ -62,32 +57,34 @@ class Stores:
     def count(self, target: int) -> Value:
         return self.code.cast(self.size(self.destinations[target].numel), DType.I32)
 
-    def update(self, batch: Batch, updates: Sequence[tuple[int, Value]], members: Value | None) -> None:
-        """`members` are the lanes of the warp that are here too, if each is a team of its own."""
+    def update(self, batch: Batch, updates: Sequence[tuple[int, Value]], warp: Warp | None) -> None:
         code, (target, base, mask) = self.code, batch
         buffer, combiner, _ = self.destinations[target]
         values = [value for _, value in updates]
         if self.plan.stores[target] is Store.PLAIN:
             with code.when(mask):
-                self.plain(buffer, combiner, base, dict(updates))
+                self.plain(buffer, combiner, base, dict(updates), warp if mask.known and combiner == "set" else None)
             return
         if target in self.totals:
             with code.when(mask):
                 for value in values:
                     code.set(self.totals[target], code.combine(combiner, code.get(self.totals[target]), value))
             return
-        if members is not None and target in self.plan.runs:
+        if warp and target in self.plan.runs:
             key = code.apply("select", mask, self.size(base), DType.I64.limits[0])
-            ends_run, values = atomics.combine_runs(code, combiner, members, key, values)
+            ends_run, values = atomics.combine_runs(code, combiner, warp.members, key, values)
             mask = code.all_of(mask, ends_run)
         with code.when(mask):
             for (distance, _), value in zip(updates, values, strict=True):
                 address = code.element(self.copies.get(target, buffer), self.size(base + distance))
                 atomics.update(code, combiner, address, value)
 
-    def plain(self, buffer: Pointer, combiner: str, base: Size, values: dict[int, Value]) -> None:
-        code = self.code
-        for chunk in self.chunks(buffer, base, set(values)):
+    def plain(self, buffer: Pointer, combiner: str, base: Size, values: dict[int, Value], warp: Warp | None) -> None:
+        code, chunks = self.code, self.entry.chunks(buffer, base, set(values))
+        if records := self.entry.records(buffer, base, chunks, warp):
+            records.store([values[distance] for distance in sorted(values)])
+            return
+        for chunk in chunks:
             address, new = code.element(buffer, self.size(base + chunk.start)), [values[distance] for distance in chunk]
             if combiner != "set":
                 new = [code.combine(combiner, *pair) for pair in zip(code.load(address, len(chunk)), new, strict=True)]

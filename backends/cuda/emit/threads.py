@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kcompile.backends.cuda.attributes import WARP
 from kcompile.backends.llvm.arithmetic import Arithmetic
-from kcompile.backends.llvm.function import Module, Value, constant, spell_type, stored, vector
+from kcompile.backends.llvm.function import Module, Value, constant, spell_type, stored
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 
@@ -148,15 +148,18 @@ class Thread(Arithmetic):
                 self.set(cell, value)
         return [self.get(cell) for cell in cells]
 
+    def pack(self, values: Sequence[Value]) -> Value:
+        if len(values) == 1:
+            return values[0]
+        packed = Value("poison", values[0].dtype, len(values))
+        for k, value in enumerate(values):
+            packed = packed._replace(ref=self.register(f"insertelement {packed}, {value}, i32 {k}"))
+        return packed
+
     def store(self, address: Pointer, values: Sequence[Value]) -> None:
         dtype = stored(address.dtype)
-        elements = [self.cast(value, dtype) for value in values]
-        type, packed = vector(spell_type(dtype), len(values)), elements[0].ref
-        if len(values) > 1:
-            packed = "poison"
-            for k, element in enumerate(elements):
-                packed = self.register(f"insertelement {type} {packed}, {element}, i32 {k}")
-        self.do(f"store {type} {packed}, {address}, align {len(values) * dtype.itemsize}")
+        packed = self.pack([self.cast(value, dtype) for value in values])
+        self.do(f"store {packed}, {address}, align {len(values) * dtype.itemsize}")
 
     # ---- Teams ----
 

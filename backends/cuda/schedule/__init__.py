@@ -1,7 +1,8 @@
 """The GPU schedule: expects fused nests, and leaves each as one launch with its threads' work marked on its loops.
 
 What needs the whole grid to finish first, such as a fill or the partial sums of a reduction, becomes a nest of its own.
-`attributes` describes the marks; `teams` places loops, `traffic` finds vectors, `folds` and `scatters` reshape those.
+`attributes` describes the marks; `teams` places loops, `traffic` finds vectors, and the others reshape
+reductions, folds and scatters.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from kcompile.backends.cuda.schedule import folds, scatters, teams
+from kcompile.backends.cuda.schedule import folds, reductions, scatters, teams
 from kcompile.backends.cuda.schedule.marks import write_marked
-from kcompile.backends.cuda.schedule.site import Site, power_of_two
+from kcompile.backends.cuda.schedule.site import Site
 from kcompile.dialects import launches, loops
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, type_of
@@ -28,6 +29,8 @@ from kcompile.nests.scalars import Read, at_line
 
 # Every block computes what stands outside the loops for itself, which is tolerable up to 16 steps for each thread.
 _WORK_OF_A_BLOCK = 4096
+# Partial results are written and read again. With chunks this long they add a sixteenth to the traffic.
+_SHORTEST_CHUNK = 32
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,7 @@ def _check_keys(site: Site, op: loops.GroupOp) -> None:
 
 
 def _schedule(site: Site, nest: Nest) -> Sequence[SSAValue]:
-    everything = list(nest.results)
-    apart = _scalars_to_move(nest)
-    done = dict(zip(apart, site.emit(*apart), strict=True)) if apart else {}
-    nest.results = [result for result in everything if result not in done]
-    kept = list(nest.results)
+    reductions.as_folds(site, nest)
     scatters.fill_starts(site, nest)
     exclusive = scatters.make_repeatable(site, nest) if site.deterministic else set()
     stores, copies = scatters.choose_stores(site, nest, exclusive)
@@ -82,7 +81,10 @@ def _schedule(site: Site, nest: Nest) -> Sequence[SSAValue]:
     folds.balance(site, nest)
     while _relieve_block(site, nest) or _relieve_teams(site, nest):
         pass
-    done.update(zip(kept, site.insert(write_marked(site, nest, stores, copies)), strict=True))
+    everything, apart = nest.results, _scalars_to_move(nest)
+    done = dict(zip(apart, site.emit(*apart), strict=True)) if apart else {}
+    nest.results = [result for result in everything if result not in done]
+    done.update(zip(nest.results, site.insert(write_marked(site, nest, stores, copies)), strict=True))
     return [done[result] for result in everything]
 
 
@@ -110,7 +112,7 @@ def _relieve_block(site: Site, nest: Nest) -> bool:
     for fold in first:
         work = folds.work(site, fold)
         per_chunk = max(_WORK_OF_A_BLOCK, work // 1024)
-        lengths[fold] = power_of_two(per_chunk * site.length(fold) // max(work, 1))
+        lengths[fold] = folds.chunk_length(fold, max(per_chunk * site.length(fold) // max(work, 1), 1))
     remaining = folds.cut(site, nest, lengths, chunks_outermost=True)
     if remaining and (len(long) > len(first) or teams.groups(nest)):
         folds.precompute(site, nest, remaining)
@@ -127,11 +129,8 @@ def _relieve_teams(site: Site, nest: Nest) -> bool:
             return True
         whole = [fold for fold in layout.folds if not fold.is_ragged]
         first = folds.lowest(whole)
-        lengths = {
-            fold: power_of_two(-(-site.length(fold) // factor))
-            for fold in first
-            if fold.variable not in site.settled and site.length(fold) >= 2 * factor
-        }
+        wanted = {fold: max(site.length(fold) // factor, _SHORTEST_CHUNK) for fold in first}
+        lengths = {fold: folds.chunk_length(fold, n) for fold, n in wanted.items() if site.length(fold) >= 3 * n}
         remaining = folds.cut(site, nest, lengths, chunks_outermost=not layout.lanes) if lengths else first
         # What is left of a fold can stay where it is only if nothing else makes the same threads repeat it.
         is_last = len(first) == len(whole) and all({*u.loops} == fold.free for u in updates for fold in remaining)

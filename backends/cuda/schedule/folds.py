@@ -5,18 +5,19 @@ Partial results go through a temporary and a second kernel, not through atomics,
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from kcompile.backends.cuda.schedule.site import Site
+from xdsl.ir import SSAValue
+
+from kcompile.backends.cuda.schedule.site import Site, power_of_two
 from kcompile.dialects import primitives, sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
-from kcompile.nests import build
-from kcompile.nests.nest import Nest, Result, Update
+from kcompile.nests import build, transforms
+from kcompile.nests.nest import Nest, Result, Update, variables
 from kcompile.nests.rewriting import Rewrite, substitute
-from kcompile.nests.scalars import Carried, Fold, Node, Scan, Var, at_line, bounds_in, walk
+from kcompile.nests.scalars import Carried, Final, Fold, Node, Scan, Var, at_line, bounds_in, raises, walk
 
 TINY = 4  # a loop this short is written out
 
@@ -35,44 +36,28 @@ def is_tiny(variable: Var) -> bool:
 
 
 def flatten(nest: Nest) -> None:
-    """Makes one fold of directly nested ones that share a combiner, and writes out the tiny ones that remain."""
-    joined: dict[tuple[Var, ...], Var] = {}
+    """Writes out tiny folds, and makes one fold of directly nested ones that share a combiner."""
+    joined: dict[tuple[Var, Var], Var] = {}
 
-    def hook(node: Node) -> Node | None:
-        chain, value = [], node
-        while isinstance(value, Fold) and not value.is_ragged and value.variable not in chain:
-            if not isinstance(node, Fold) or value.combiner != node.combiner:
-                break
-            chain.append(value.variable)
-            value = value.value
-        if not chain or not isinstance(node, Fold):
+    def change(fold: Fold) -> Node | None:
+        outer, inner = fold.variable, fold.value
+        if fold.is_ragged:
             return None
-        inner = Rewrite(hook=hook)(value)
-        # A fold inside that needs only the outer variables would be repeated for the inner ones.
-        repeats = any(isinstance(other, Fold | Scan) and other.free & set(chain) for other in walk(inner))
-        with at_line(node.line):
-            if len(chain) > 1 and not repeats:
-                extents = [variable.extent for variable in chain]
-                flat = joined.setdefault(tuple(chain), Var(sizes.product(extents)))
-                return _folded(
-                    node.combiner, flat, substitute(inner, dict(zip(chain, unravel(flat, extents), strict=True)))
-                )
-            for variable in reversed(chain):
-                inner = _folded(node.combiner, variable, inner)
-        return inner
+        if is_tiny(outer) and not isinstance(inner, Fold):
+            return transforms.unrolled_fold(fold)
+        if not isinstance(inner, Fold) or inner.is_ragged or inner.combiner != fold.combiner or inner.variable is outer:
+            return None
+        # What needs only the outer variable would be repeated for the inner one, or not checked if that is empty.
+        hoisted = (node for node in walk(inner.value) if outer in node.free and inner.variable not in node.free)
+        if any(isinstance(node, Fold | Final) or raises(node) for node in hoisted):
+            return None
+        extents = [outer.extent, inner.variable.extent]
+        flat = joined.setdefault((outer, inner.variable), Var(sizes.product(extents)))
+        values = dict(zip((outer, inner.variable), unravel(flat, extents), strict=True))
+        with at_line(fold.line):
+            return build.fold(fold.combiner, flat, substitute(inner.value, values))
 
-    if any(
-        isinstance(node, Fold) and (isinstance(node.value, Fold) or is_tiny(node.variable)) for node in nest.nodes()
-    ):
-        rewrite(nest, hook)
-
-
-def _folded(combiner: str, variable: Var, value: Node) -> Node:
-    if not isinstance(variable.extent, int) or not is_tiny(variable):
-        return build.fold(combiner, variable, value)
-    terms = (substitute(value, {variable: k}) for k in range(variable.extent))
-    start: Node = build.constant(primitives.identity(combiner, value.dtype), value.dtype)
-    return functools.reduce(functools.partial(build.apply, combiner), terms, start)
+    transforms.rewrite_folds(nest, change)
 
 
 def outer_folds(updates: Sequence[Update]) -> list[Fold]:
@@ -112,18 +97,30 @@ def _loop_order(nest: Nest) -> list[Var]:
     return list(dict.fromkeys(variable for update in nest.updates for variable in update.loops))
 
 
-def _tabulated(site: Site, loops: tuple[Var, ...], value: Node) -> Result:
-    type = site.temporary(value.dtype, (variable.extent for variable in loops))
-    return Result(type, [Update(loops, loops, value, line=value.line)])
+def _tabulated(site: Site, values: Sequence[tuple[tuple[Var, ...], Node]]) -> Sequence[SSAValue]:
+    """Has a kernel before this one store each value, for every iteration of its loops. Only equal loops are shared."""
+    results, fresh = [], {loops: variables([loop.extent for loop in loops]) for loops, _ in values}
+    for loops, value in values:
+        own = fresh[loops]
+        update = Update(own, own, substitute(value, dict(zip(loops, own, strict=True))), line=value.line)
+        results.append(Result(site.temporary(value.dtype, (loop.extent for loop in loops)), [update]))
+    return site.emit(*results)
+
+
+def chunk_length(fold: Fold, wanted: int) -> int:
+    """From `wanted` to twice that: if possible, whole vectors that divide the extent, and so need no mask."""
+    extent, lengths = fold.variable.extent, range(-(-wanted // 8) * 8, 2 * wanted, 8)
+    dividing = (length for length in lengths if isinstance(extent, int) and extent % length == 0)
+    return next(dividing, power_of_two(wanted))
 
 
 def cut(site: Site, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: bool) -> list[Fold]:
     """Has a kernel before this one fold chunks of these lengths. Returns the folds over the chunks that are left."""
     order, partials, places = _loop_order(nest), [], []
-    variables: dict[Var, tuple[Var, Var]] = {}
+    cuts: dict[Var, tuple[Var, Var]] = {}
     for fold, length in lengths.items():
         extent = fold.variable.extent
-        chunk, step = variables.setdefault(fold.variable, (Var(sizes.ceil_divide(extent, length)), Var(length)))
+        chunk, step = cuts.setdefault(fold.variable, (Var(sizes.ceil_divide(extent, length)), Var(length)))
         site.settled |= {chunk, step}
         position = chunk * step.extent + step
         rows = _ordered(fold.free, order)
@@ -132,9 +129,9 @@ def cut(site: Site, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: b
             exists = build.non_negative(extent - 1 - position)
             value = Rewrite({fold.variable: position}, exists)(fold.value)
             value = build.select(exists, value, primitives.identity(fold.combiner, fold.dtype))
-            partials.append(_tabulated(site, places[-1][1], build.fold(fold.combiner, step, value)))
+            partials.append((places[-1][1], build.fold(fold.combiner, step, value)))
     remaining: dict[Node, Node] = {}
-    for fold, tensor, (chunk, at) in zip(lengths, site.emit(*partials), places, strict=True):
+    for fold, tensor, (chunk, at) in zip(lengths, _tabulated(site, partials), places, strict=True):
         with at_line(fold.line):
             remaining[fold] = build.fold(fold.combiner, chunk, build.read(tensor, at))
     rewrite(nest, remaining.get)
@@ -146,7 +143,7 @@ def precompute(site: Site, nest: Nest, folds: Sequence[Fold]) -> None:
     order = _loop_order(nest)
     places = [_ordered(fold.free, order) for fold in folds]
     site.settled |= {fold.variable for fold in folds}
-    tensors = site.emit(*(_tabulated(site, at, fold) for fold, at in zip(folds, places, strict=True)))
+    tensors = _tabulated(site, list(zip(places, folds, strict=True)))
     reads: dict[Node, Node] = dict(zip(folds, map(build.read, tensors, places), strict=True))
     rewrite(nest, reads.get)
 
@@ -161,7 +158,7 @@ def balance(site: Site, nest: Nest) -> None:
     ragged = [fold for fold in outer_folds(list(nest.updates)) if bounds_in(fold.start, fold.stop)]
     for fold in lowest(ragged):
         has_one_row = len(sizes.free(fold.start)) == 1 and sizes.free(fold.start) == sizes.free(fold.stop)
-        if has_one_row and fold.variable not in site.settled and site.estimate(fold.variable.extent) >= _FEW_ENTRIES:
+        if has_one_row and site.estimate(fold.variable.extent) >= _FEW_ENTRIES:
             kin.setdefault((fold.variable, fold.start, fold.stop), []).append(fold)
     balanced: dict[Node, Node] = {}
     for folds in kin.values():
@@ -195,19 +192,11 @@ def _balanced(site: Site, folds: Sequence[Fold], order: Sequence[Var]) -> dict[N
     )
     steps = build.bound(build.cast(is_owned, DType.I64) * size, size + 1, "given")
     others = [_ordered(fold.free - {row}, order) for fold in folds]
-    site.settled |= {step, entry}
-    site.lengths[step] = size
-    owners, *partials = site.emit(
-        _tabulated(site, (chunk,), build.select(is_owned, build.index(owner), -1)),
-        *(
-            _tabulated(site, (chunk, *rest), build.fold(fold.combiner, step, in_owner(fold.value), 0, steps))
-            for fold, rest in zip(folds, others, strict=True)
-        ),
-    )
+    totals = [build.fold(fold.combiner, step, in_owner(fold.value), 0, steps) for fold in folds]
+    noted = (chunk,), build.select(is_owned, build.index(owner), -1)
+    owners, *partials = _tabulated(site, [noted, *zip([(chunk, *rest) for rest in others], totals, strict=True)])
 
     piece = Var(sizes.ceil_divide(entry.extent, size))
-    site.settled.add(piece)
-    site.lengths |= {piece: 1, entry: site.length(folds[0])}
     is_whole = build.non_negative(chunk.extent - 1 - piece)
     is_done = is_whole & build.apply("eq", build.read(owners, [piece], is_whole), build.index(row))
     end = build.select(is_done, 0, build.index(sizes.minimum(stop, (piece + 1) * size)))

@@ -33,17 +33,17 @@ class _Group:
         return -(-variable.extent // (width * self.team)) * width
 
 
-def write_marked(site: Site, nest: Nest, stores: list[Store], copies: dict[int, int]) -> loops.NestOp:
-    contended = {r for r, store in zip(nest.results, stores, strict=True) if store not in (Store.PLAIN, Store.TOTAL)}
+def write_marked(site: Site, nest: Nest, stores: dict[Result, Store], copies: dict[Result, int]) -> loops.NestOp:
+    contended = {result for result in nest.results if stores[result] not in (Store.PLAIN, Store.TOTAL)}
     multiples: dict[str, int] = {}
     groups: dict[Var, _Group] = {}
     runs: set[Result] = set()
     layouts = []
     for updates in teams.groups(nest):
-        grid, updates = teams.Layout(site, nest, updates).flatten()
-        layout = teams.Layout(site, nest, updates, [grid])
+        layout = teams.Layout(site, nest, updates)
+        layout.flatten()
         layouts.append(layout)
-        groups[grid] = group = _decide(layout, contended, multiples)
+        groups[layout.rows[0]] = group = _decide(layout, contended, multiples)
         if group.team == 1:
             runs |= _with_runs(layout, contended)
     threads = max((group.team for group in groups.values() if group.team > WARP), default=BLOCK)
@@ -56,7 +56,8 @@ def write_marked(site: Site, nest: Nest, stores: list[Store], copies: dict[int, 
     op = write_nest(nest, Tuning(keeps=_Keeper(list(groups.values())), written=variables.__setitem__))
     _mark(op.body.block, _outside(site, nest, threads, multiples), groups, variables)
     targets = [target for target, result in enumerate(nest.results) if result in runs]
-    KernelPlan(threads, stores, targets, copies, multiples).attach(op)
+    capacities = {target: copies[result] for target, result in enumerate(nest.results) if result in copies}
+    KernelPlan(threads, [stores[result] for result in nest.results], targets, capacities, multiples).attach(op)
     return op
 
 

@@ -55,27 +55,27 @@ def is_contended(result: Result) -> bool:
     return len(result.updates) > 1 or not all(map(_reaches_each_once, result.updates))
 
 
-def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[list[Store], dict[int, int]]:
+def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[dict[Result, Store], dict[Result, int]]:
     """Also gives the size of each copy in shared memory."""
-    stores, copies, room = [], {}, _SHARED_BYTES
-    for target, result in enumerate(nest.results):
+    stores, copies, room = {}, {}, _SHARED_BYTES
+    for result in nest.results:
         numel, dtype = result.type.numel, result.type.dtype
         capacity = numel if isinstance(numel, int) else max(2 * site.estimate(numel), 1024)
         updates = sum(site.count(update.loops) for update in result.updates)
         if result in exclusive or not is_contended(result):
-            stores.append(Store.PLAIN)
+            stores[result] = Store.PLAIN
         elif result.combiner == "set":
-            stores.append(Store.RACING)
+            stores[result] = Store.RACING
         elif numel == 1 and not dtype.is_half:
-            stores.append(Store.TOTAL)
+            stores[result] = Store.TOTAL
         elif dtype.itemsize < 4:
-            stores.append(Store.ATOMIC)
+            stores[result] = Store.ATOMIC
         elif 0 < capacity * dtype.itemsize <= room and updates >= _UPDATES_PER_ELEMENT * max(site.estimate(numel), 4):
-            stores.append(Store.SHARED)
-            copies[target] = capacity
+            stores[result] = Store.SHARED
+            copies[result] = capacity
             room -= capacity * dtype.itemsize
         else:
-            stores.append(Store.ATOMIC)
+            stores[result] = Store.ATOMIC
     return stores, copies
 
 

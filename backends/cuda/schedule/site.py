@@ -14,8 +14,8 @@ from kcompile.dialects.types import DType, TensorType
 from kcompile.nests.nest import Nest, Result
 from kcompile.nests.scalars import Fold, Var, bounds_in
 
-# An H100 holds 270,000 threads. About an eighth of that, with 16-byte loads in flight, is needed to use its bandwidth.
-ENOUGH_THREADS = 1 << 15
+# An H100 holds 270,000 threads. About a quarter of that, with 16-byte loads in flight, is needed to use its bandwidth.
+ENOUGH_THREADS = 1 << 16
 
 
 @dataclass
@@ -25,8 +25,7 @@ class Site:
     hints: Mapping[str, int]
     deterministic: bool
     schedule: Callable[[Site, Nest], Sequence[SSAValue]]
-    settled: set[Var] = field(default_factory=set)  # variables of folds that come from cutting one up
-    lengths: dict[Var, int] = field(default_factory=dict)  # the usual lengths of the ragged ones among them
+    settled: set[Var] = field(default_factory=set)  # of folds that come from cutting one up, to be left whole
 
     def emit(self, *results: Result) -> Sequence[SSAValue]:
         """Schedules a further nest, to run before this one."""
@@ -48,11 +47,9 @@ class Site:
         return math.prod(self.estimate(variable.extent) for variable in variables if isinstance(variable, Var))
 
     def length(self, fold: Fold) -> int:
-        """About how many iterations the fold makes. Rows with loaded limits are taken to share the extent out."""
-        if fold.variable in self.lengths:
-            return self.lengths[fold.variable]
+        """About how many iterations the fold makes. Rows with loaded starts are taken to share the extent out."""
         if bounds_in(fold.start, fold.stop):
-            rows = self.count(sizes.free(fold.start) | sizes.free(fold.stop))
+            rows = self.count(frozenset().union(*(bound.free for bound in bounds_in(fold.start))))
             return max(1, self.estimate(fold.variable.extent) // max(rows, 1))
         return max(1, self.estimate(fold.stop - fold.start))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.attributes import WARP
@@ -11,9 +10,10 @@ from kcompile.backends.cuda.schedule import folds, traffic
 from kcompile.backends.cuda.schedule.site import ENOUGH_THREADS, Site, power_of_two
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
+from kcompile.nests import transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import Bound, Fold, Node, Read, Scan, Var
+from kcompile.nests.scalars import Bound, Fold, Node, Read, Scan, Var, While, bounds_in
 
 LARGEST_TEAM = 512  # which leaves each thread 128 registers
 STEPS = 4  # vectors for each lane of a team: enough to keep loads in flight, few enough to keep a row in registers
@@ -34,15 +34,16 @@ def change(nest: Nest, changed: dict[Update, list[Update]]) -> None:
 
 def unroll_tiny_loops(nest: Nest) -> None:
     """Writes out an innermost loop such as that over x, y and z, if its iterations share work."""
-    changed = {}
-    for update in nest.updates:
-        if len(update.loops) < 2 or not folds.is_tiny(last := update.loops[-1]) or not isinstance(last.extent, int):
-            continue
+
+    def is_chosen(update: Update, loop: Var) -> bool:
+        if len(update.loops) < 2 or loop is not update.loops[-1] or not folds.is_tiny(loop):
+            return False
         nodes = traffic.nodes_of([update])
-        shares = any(isinstance(node, Read | Bound) and node.free and last not in node.free for node in nodes)
-        if shares and not any(isinstance(node, Scan) and last in node.free for node in nodes):
-            changed[update] = [Rewrite({last: k}).update(update, update.loops[:-1]) for k in range(last.extent)]
-    change(nest, changed)
+        shares = any(isinstance(node, Read | Bound) and node.free and loop not in node.free for node in nodes)
+        return shares and not any(isinstance(node, Scan) and loop in node.free for node in nodes)
+
+    for _ in range(2):  # a small matrix has two
+        transforms.unroll_loops(nest, is_chosen)
 
 
 def _common_loops(updates: Sequence[Update]) -> list[Var]:
@@ -54,34 +55,40 @@ def _common_loops(updates: Sequence[Update]) -> list[Var]:
     return common
 
 
-@dataclass
 class Layout:
     """`rows` go over the grid, the slowest first. The loops of `lanes` are those that a team should share."""
 
-    site: Site
-    nest: Nest
-    updates: list[Update]
-    rows: list[Var] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.nodes = traffic.nodes_of(self.updates)
-        self.accesses = traffic.accesses(self.nest, self.updates)
-        self.votes = traffic.votes(self.site, self.accesses)
-        self.folds = [fold for fold in folds.outer_folds(self.updates) if fold.free]
-        self.scanned = {node.variable for node in self.nodes if isinstance(node, Scan)}
-        self.rows = self.rows or self.choose_rows()
+    def __init__(self, site: Site, nest: Nest, updates: list[Update]) -> None:
+        self.site, self.nest = site, nest
+        self.study(updates)
+        self.votes = traffic.votes(site, self.accesses)
+        self.rows = self.choose_rows()
         self.lengths = self.inner_lengths()
         self.lanes = self.choose_lanes()
 
+    def study(self, updates: list[Update]) -> None:
+        self.updates = updates
+        self.nodes = traffic.nodes_of(updates)
+        self.accesses = traffic.accesses(self.nest, updates)
+        self.folds = [fold for fold in folds.outer_folds(updates) if fold.free]
+        self.scanned = {node.variable for node in self.nodes if isinstance(node, Scan)}
+
     def choose_rows(self) -> list[Var]:
-        """The shared loops, but for those across which a scan runs or the result of a fold is used."""
+        """The shared loops, but for those across which a scan runs or the result of an inner loop is used."""
         rows = _common_loops(self.updates)
         if self.scanned:
             return rows[: min((rows.index(v) for v in self.scanned if v in rows), default=len(rows))]
-        for fold in self.folds:
-            if fold.free < set(rows):
-                rows = [variable for variable in rows if variable in fold.free]
-        return self.by_speed(rows)
+        for loop in (*self.folds, *(node for node in self.nodes if isinstance(node, While) and node.free)):
+            if loop.free < set(rows):
+                rows = [variable for variable in rows if variable in loop.free]
+        rows = self.by_speed(rows)
+        return rows[:-1] if len(rows) > 1 and self.shares_a_lookup(rows[-1]) else rows
+
+    def shares_a_lookup(self, variable: Var) -> bool:
+        """Whether the loop runs along a scattered row. A lane then takes several elements for each index it checks."""
+        moved = (update.coordinates for update in self.updates if variable in update.coordinates)
+        scatters = any(bounds_in(*at) and all(variable not in b.free for b in bounds_in(*at)) for at in moved)
+        return scatters and self.site.estimate(variable.extent) >= 2 * WARP
 
     def by_speed(self, variables: Iterable[Var]) -> list[Var]:
         """In the order of the largest access's strides, with the loop that coalesces the most bytes last."""
@@ -110,8 +117,8 @@ class Layout:
         return found & self.lengths.keys()
 
     def choose_lanes(self) -> set[Var]:
-        """None where neighbouring rows are neighbours in memory, and there are enough of them to fill a sector."""
-        across = self.votes[self.rows[-1]] if self.rows and self.site.count(self.rows[-1:]) >= 8 else 0
+        """None where neighbouring rows are neighbours in memory, and there are enough of them to fill a warp."""
+        across = self.votes[self.rows[-1]] if self.rows else 0
         is_few = self.site.count(self.rows) < WARP
         if self.rows and sum(self.votes[variable] for variable in self.lengths) <= across and not is_few:
             return set()
@@ -136,7 +143,8 @@ class Layout:
         inner = (self.site.count(set(update.loops) - set(self.rows)) for update in self.updates)
         folded = (folds.work(self.site, fold) * self.site.count(fold.free - set(self.rows)) for fold in self.folds)
         steps = max(*inner, *folded, 1) // (team * width if self.lanes else 1)
-        return max(1, min(ENOUGH_THREADS // threads, steps // STEPS)) if steps > _LONG else 1
+        is_starved = steps > _LONG and threads < ENOUGH_THREADS
+        return max(1, min(4 * ENOUGH_THREADS // threads, steps // STEPS)) if is_starved else 1
 
     def separate(self) -> bool:
         """Gives updates with different loops different outermost ones, so that all their loops can be rows."""
@@ -147,8 +155,8 @@ class Layout:
         change(self.nest, {u: [rewrites[u.loops].update(u, fresh[u.loops])] for u in self.updates})
         return True
 
-    def flatten(self) -> tuple[Var, list[Update]]:
-        """Makes one loop of the rows, and one of each plain run of inner loops. Returns the first, and the updates."""
+    def flatten(self) -> None:
+        """Makes one loop of the rows, and one of each plain run of inner loops."""
         grid = Var(sizes.product(variable.extent for variable in self.rows))
         values = dict(zip(self.rows, unravel(grid, [variable.extent for variable in self.rows]), strict=True))
         inner = {update: tuple(v for v in update.loops if v not in self.rows) for update in self.updates}
@@ -161,10 +169,15 @@ class Layout:
             ordered = self.by_speed(loops)
             extents = [variable.extent for variable in ordered]
             flat = Var(sizes.product(extents))
+            self.votes[flat] = sum(self.votes[variable] for variable in loops)
+            self.lanes |= {flat} if self.lanes.intersection(loops) else set()
             joined[loops] = (flat,), Rewrite(values | dict(zip(ordered, unravel(flat, extents), strict=True)))
         changed = {u: [joined[loops][1].update(u, (grid, *joined[loops][0]))] for u, loops in inner.items()}
         change(self.nest, changed)
-        return grid, [update for (update,) in changed.values()]
+        self.study([update for (update,) in changed.values()])
+        self.rows = [grid]
+        self.lengths = self.inner_lengths()
+        self.lanes &= self.lengths.keys()
 
 
 def _needs_some(node: Node, loops: Sequence[Var]) -> bool:

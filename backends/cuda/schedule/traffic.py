@@ -116,7 +116,7 @@ def vector_width(
     With `tail`, the extent need not be a multiple of the width.
     """
     found = [access for access in found if variable in sizes.free(access.offset)]
-    in_order = any(isinstance(node, While) or (isinstance(node, Scan) and node.variable is variable) for node in nodes)
+    in_order = any(isinstance(node, While | Scan) and variable in node.free for node in nodes)
     if in_order or not found:
         return 1
     # The widest type fills 16 bytes. Any more, and a warp's requests would each use a part of their sectors.

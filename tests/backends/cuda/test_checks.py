@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from xdsl.utils.exceptions import DiagnosticException
 
 import kcompile
 from kcompile import pipeline
@@ -88,7 +89,9 @@ def test_a_failed_load(monkeypatch, status, remedy):
     compiled = simulated(gather)
     with monkeypatch.context() as patch:
         patch.setattr(SIMULATOR, "load", failing(status))
-        with pytest.raises(kcompile.LaunchError, match=rf"(?s)cannot load kernel gather.*x\[index\].*{status}.*{remedy}"):
+        with pytest.raises(
+            kcompile.LaunchError, match=rf"(?s)cannot load kernel gather.*x\[index\].*{status}.*{remedy}"
+        ):
             compiled(torch.ones(5), GOOD)
     assert compiled(torch.ones(5), GOOD).tolist() == [2, 2, 2]
 
@@ -202,5 +205,5 @@ def test_without_any_one_barrier_a_kernel_is_caught(monkeypatch, deleted, fn, ar
 
 def test_without_its_launch_checks_a_program_is_refused(monkeypatch):
     monkeypatch.setattr(pipeline.InsertLaunchChecks, "apply", lambda *arguments: None)
-    with pytest.raises(Exception, match="not followed by host.check"):
+    with pytest.raises(DiagnosticException, match="not followed by host.check"):
         simulated(gather)(torch.ones(5), GOOD)
