@@ -31,6 +31,7 @@ from kcompile.passes.launch_checks import InsertLaunchChecks, VerifyLaunchChecks
 from kcompile.passes.lower_to_loops import LowerToLoops
 from kcompile.passes.predicate_masks import PredicateMasks
 from kcompile.passes.prove_bounds import ProveBounds
+from kcompile.passes.unify_sizes import UnifySizes
 from kcompile.passes.verify_devices import VerifyDevices
 
 PASSES: tuple[type[ModulePass], ...] = (
@@ -39,6 +40,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     LowerToLoops,
     ProveBounds,
     InlineViews,
+    UnifySizes,
     Fuse,
     AllocateBuffers,
     InsertLaunchChecks,
@@ -58,6 +60,7 @@ def _stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]
             LowerToLoops(),
             ProveBounds(),
             InlineViews(),
+            UnifySizes(),
             *(step for backend in used for step in backend.before_fusion()),
             Fuse(),
         ],

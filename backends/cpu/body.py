@@ -74,6 +74,9 @@ class Body(Accesses):
         function, operands = op.function.data, [self.values[operand] for operand in op.operands]
         if function in ("cast", "bitcast"):
             self.values[op.result] = getattr(self, function)(operands[0], dtype_of(op.result))
+        elif function == "mul" and operands[0].dtype.is_float:
+            # LLVM fuses a product with a sum only if both allow it, and only accumulating sums do.
+            self.values[op.result] = self.binary("fmul contract", *operands)
         else:
             self.values[op.result] = self.apply(function, *operands)
 
@@ -104,15 +107,17 @@ class Body(Accesses):
         elif place.step is None and len(row := row_of(op)) > 1:
             start = place._replace(offset=self.apply("add", place.offset, min(row.values())))
             columns = self.gather_rows(start, max(row.values()) - min(row.values()) + 1)
-            for read, distance in row.items():
-                self.values[read.result] = columns[distance - min(row.values())]
+            for read, apart in row.items():
+                self.values[read.result] = columns[apart - min(row.values())]
                 self.gathered[read] = read is not op
         else:
             self.values[op.result] = self.read(place, self.mask(op))
 
     @op.register
     def _(self, op: scalars.PrefetchOp) -> None:
-        if self.step(op, op.offset) in (0, 1):
+        # One element at a time, a stream would be asked for each line many times over.
+        is_gathered = any(isinstance(index.owner, scalars.BoundOp) for index in op.indices)
+        if self.step(op, op.offset) in ((0, 1) if is_gathered else (1,)):
             self.prefetch(self.place(op, self.pointers[op.operands[0]], op.accessed.dtype))
 
     def counting(self, bad: Value, mask: Value | None) -> Value:
@@ -171,6 +176,10 @@ class Body(Accesses):
     ) -> Value:
         dtype = DType.F64 if wide else DType.F32 if value.dtype.is_half else value.dtype
         lanes = max(value.lanes, mask.lanes if mask else 1)
+        if wide and mask is None and self.lane_variable is piece.loop.variable:
+            # A few vectors can be added up in f32 first, which saves most of the conversions.
+            value = self.across_lanes(combiner, value, self.processor.vector_bytes // 4)
+            lanes = value.lanes
         if (key, lanes) not in piece.totals:
             with self.at(piece.before):
                 piece.totals[key, lanes] = self.variable(constant(primitives.identity(combiner, dtype), dtype, lanes))

@@ -21,13 +21,14 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kcompile.dialects import loops, primitives, scalars, sizes
 from kcompile.dialects.sizes import Size
+from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, TensorType
 from kcompile.host.kernels import hints_around, nests_in, runs_on
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, Read, Var, at_line
+from kcompile.nests.scalars import TRUE, Bound, Constant, Coordinate, Node, Read, Var, at_line
 from kcompile.nests.writer import replace_nest, write_nest
 from kcompile.passes.inline_views import as_view
 
@@ -53,19 +54,35 @@ class GroupScatters(ModulePass):
     name = "cpu-group-scatters"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        groupings: dict[object, loops.GroupOp] = {}
+        scatters: dict[object, list[tuple[loops.NestOp, Nest, _Rows]]] = {}
         for nest_op in nests_in(op):
-            if len(nest_op.results) != 1 or nest_op.combiners.data[0].data == "set" or not runs_on(nest_op, "cpu"):
+            if len(nest_op.results) == 1 and nest_op.combiners.data[0].data != "set" and runs_on(nest_op, "cpu"):
+                nest = read_nest(nest_op)
+                if rows := _as_rows(nest.results[0]):
+                    scatters.setdefault((nest_op.parent, rows.key), []).append((nest_op, nest, rows))
+        for found in scatters.values():
+            first, hints = found[0][0], hints_around(found[0][0])
+            if not any(_pays(rows, nest.results[0], hints) for _, nest, rows in found):
                 continue
-            nest = read_nest(nest_op)
-            rows = _as_rows(nest.results[0])
-            if rows is None or not _pays(rows, nest.results[0], hints_around(nest_op)):
-                continue
-            with at_line(nest.line):
-                identity = nest_op.parent, rows.key
-                if identity not in groupings:
-                    groupings[identity] = _group(rows, nest_op)
-                replace_nest(nest_op, Nest([_gathered(rows, nest.results[0], groupings[identity])], nest.checks))
+            # With the index sorted, a count is the length of a group.
+            chosen = [
+                (op, rows) for op, nest, rows in found if _pays(rows, nest.results[0], hints) or _counts(op, rows)
+            ]
+            with at_line(line_of(first)):
+                group = _group(chosen[0][1], chosen[0][0])
+            for nest_op, _ in chosen:
+                # An earlier replacement may have changed what this one reads.
+                nest = read_nest(nest_op)
+                rows = _as_rows(nest.results[0])
+                assert rows is not None
+                with at_line(nest.line):
+                    replace_nest(nest_op, Nest([_gathered(rows, nest.results[0], group)], nest.checks))
+
+
+def _counts(op: loops.NestOp, rows: _Rows) -> bool:
+    return (
+        op.combiners.data[0].data == "add" and isinstance(rows.update.value, Constant) and rows.update.value.value == 1
+    )
 
 
 def _as_rows(result: Result) -> _Rows | None:
@@ -127,7 +144,10 @@ def _gathered(rows: _Rows, result: Result, group: loops.GroupOp) -> Result:
         start, stop = (given(group.offsets, row + extra, count + 1) for extra in (0, 1))
         values = {old: new for old, new in zip(rows.update.coordinates, at, strict=True) if isinstance(old, Var)}
         term = Rewrite({**values, rows.edge: given(group.order, position, count)})(rows.update.value)
-        total = build.fold(result.combiner, position, term, start, stop)
+        if result.combiner == "add" and isinstance(term, Constant) and term.value == 1:
+            total = build.cast(build.index(stop - start), term.dtype)
+        else:
+            total = build.fold(result.combiner, position, term, start, stop)
         assert result.init is not None
         init = (
             build.read(result.init, at)

@@ -32,7 +32,7 @@ _SHORT, _SHORTISH = 4, 9
 _MOST_UNROLLED_NODES = 1500
 # Kept rows live on the stack, and should stay in the second-level cache.
 _KEPT_BYTES = 256 << 10
-_WORTH_KEEPING = 8
+_WORTH_KEEPING = 5
 # A loop shorter than this is merged with the one inside it, so that threads get even shares.
 _ENOUGH_TO_SHARE = 256
 
@@ -71,15 +71,20 @@ def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     extents = [loop.extent for update in nest.updates for loop in update.loops]
     extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]
     shortish = any(isinstance(extent, int) and _SHORT < extent <= _SHORTISH for extent in extents)
-    for longest in (_SHORT, _SHORTISH) if shortish else (_SHORT,):
+    ways = [(_SHORT, False), *[(_SHORTISH, False)] * shortish]
+    if shortish and any(isinstance(node, Fold) and node.is_ragged for node in nest.nodes()):
+        ways.append((_SHORTISH, True))
+    for longest, jams in ways:
         shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
-        _unroll(shaped, longest)
+        _unroll(shaped, longest, jams)
         _merge_loops(shaped)
         _merge_outer_loops(shaped, hints)
         yield shaped
 
 
-def _unroll(nest: Nest, longest: int) -> None:
+def _unroll(nest: Nest, longest: int, jams: bool) -> None:
+    """With `jams`, the innermost loop stays for the lanes, and the copies of its folds come to share one loop."""
+
     def fold(node: Fold) -> Node | None:
         extent = node.variable.extent
         is_short = isinstance(extent, int) and extent <= longest and not node.is_ragged
@@ -87,16 +92,16 @@ def _unroll(nest: Nest, longest: int) -> None:
 
     transforms.rewrite_folds(nest, fold)
     nodes = nest.nodes()
-    if any(isinstance(node, Scan) for node in nodes):
-        return
     overwrites = any(
         update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates
     )
+    if any(isinstance(node, Scan) for node in nodes) or (jams and overwrites):
+        return
     # Whether a loop is unrolled depends on the loops alone, so that updates which shared an iteration still do.
     chosen: dict[tuple[Var, ...], list[Var]] = {}
     for order in {update.loops for update in nest.updates}:
         chosen[order], copies = [], 1
-        for loop in reversed(order[1:]):
+        for loop in reversed(order[1 : -1 if jams else None]):
             varying = sum(loop in node.free for node in nodes)
             if isinstance(loop.extent, int) and 0 < loop.extent <= longest:
                 if copies * loop.extent <= 32 and copies * loop.extent * varying <= _MOST_UNROLLED_NODES:
@@ -174,4 +179,4 @@ def _cost(node: Node) -> int:
         return _WORTH_KEEPING if bounds_in(*node.coordinates[-1:]) else 1
     if isinstance(node, Apply):
         return 4 if node.function == "cast" and node.dtype.is_half else PRIMITIVES[node.function].cost
-    return _WORTH_KEEPING if isinstance(node, Fold) else 0
+    return _WORTH_KEEPING if isinstance(node, Fold) else int(bool(node.expressions))

@@ -19,7 +19,7 @@ from kcompile.dialects.types import DType, dtype_of
 _LOOP = 2
 _WHILE_TRIPS = 16
 # For each lane. Measured on Zen 4, where a gather is slower than the scalar loads that it replaces.
-_GATHER, _SCATTER = 3.0, 5.0
+_GATHER, _SCATTER = 5.0, 5.5
 # A scalar accumulation waits for the one before it.
 _LATENCY = 6
 _MOST_LANES = 64
@@ -113,7 +113,7 @@ class _Chooser:
         elif any(isinstance(op, loops.WhileOp) for op in inside):
             factor = 2
         elif reduces or isinstance(loop, loops.FoldOp):
-            factor = 4 if weight <= 8 and trips >= 16 * lanes else 2 if weight <= 32 and trips >= 8 * lanes else 1
+            factor = 4 if weight <= 24 and trips >= 16 * lanes else 2 if weight <= 48 and trips >= 8 * lanes else 1
         else:
             factor = 1
         while factor > 1 and (lanes * factor > min(trips, _MOST_LANES)):

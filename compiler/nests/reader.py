@@ -14,7 +14,7 @@ from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import dtype_of, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
-from kcompile.nests.scalars import TRUE, Carried, Node, Var, at_line, raises, walk
+from kcompile.nests.scalars import TRUE, Carried, Coordinate, Node, Var, at_line, raises, walk
 
 
 def read_nest(op: loops.NestOp) -> Nest:
@@ -86,7 +86,7 @@ class _Reader:
             case scalars.BoundOp():
                 at = build.bound(self.node(op.operands[0]), op.size, op.mode.data, self.mask(op))
                 self.indices[op.result] = at
-                self.keep_effect(op.results[0], build.index(at), around)
+                self.keep_effect(op.result, at.bound if isinstance(at, Coordinate) else TRUE, around)
             case scalars.KeepOp():
                 self.rows[op.row.data] = self.node(op.value)
             case loops.YieldOp() | scalars.PrefetchOp():

@@ -17,7 +17,7 @@ from xdsl.passes import ModulePass
 from kcompile import errors
 from kcompile.dialects import host, loops, sizes
 from kcompile.dialects.literals import Arguments
-from kcompile.dialects.sizes import Size
+from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import type_of
 from kcompile.host.kernels import nests_in, source_line
 from kcompile.nests.reader import read_nest
@@ -65,11 +65,19 @@ def _unproven(op: loops.NestOp) -> Iterator[Size]:
 
 def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, around: Sequence[Var]) -> Iterator[Size]:
     facts = [conjunct.size for conjunct in _conjuncts(mask) if isinstance(conjunct, NonNegative)]
+    stand_ins: dict[Coordinate, Var] = {}
+
+    def under_mask(atom: Atom) -> Size:
+        """A masked bound may give 0 for an empty dimension. Where its mask holds, it is like a loop variable."""
+        if isinstance(atom, Coordinate) and _conjuncts(atom.bound.mask) <= _conjuncts(mask):
+            return stand_ins.setdefault(atom, Var(atom.bound.size))
+        return atom
+
+    facts = [sizes.substitute(fact, under_mask) for fact in facts]
+    coordinates = [sizes.substitute(at, under_mask) for at in coordinates]
+    around = [*around, *stand_ins.values()]
     for at, size in zip(coordinates, shape, strict=True):
         if isinstance(at, Var) and at.extent == size:
-            continue
-        # A masked bound may give 0 for an empty dimension, but not where its mask holds.
-        if isinstance(at, Coordinate) and at.bound.size == size and _conjuncts(at.bound.mask) <= _conjuncts(mask):
             continue
         for claim in (at, size - 1 - at):
             ways = [claim, *(claim - fact for fact in facts)]

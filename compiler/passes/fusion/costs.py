@@ -13,7 +13,7 @@ from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests.nest import Update
-from kcompile.nests.scalars import Apply, Fold, Node, Read, Var, While, bounds_in, walk
+from kcompile.nests.scalars import TRUE, Apply, Fold, Node, Read, Var, While, bounds_in, walk
 
 # A core does about 32 lane operations a cycle, and streams about 16 bytes a cycle from its caches and 6 from memory.
 _CACHED_BYTE, _STREAMED_BYTE = 2, 5
@@ -80,6 +80,16 @@ class Costs:
         return bool(varying) and bool(bounds_in(min(varying, key=lambda pair: pair[0])[1]))
 
     def add_map(self, value: SSAValue, update: Update) -> None:
+        cone = self._cone(value, update)
+        self.of_maps[value] = _total(cone.values())
+        self._cones[value] = cone if len(cone) <= _LARGEST_CONE else {value: self.of_maps[value]}
+
+    def work(self, update: Update) -> float:
+        """Of running the whole update, with all the maps that it reads inlined."""
+        cost = _total(self._cone(update, update).values())
+        return self.iterations(update.loops) * (cost.arithmetic + cost.memory)
+
+    def _cone(self, value: object, update: Update) -> dict[object, Cost]:
         nodes = walk(update.value)
         trips = {node.variable: self.trips(node) for node in nodes if isinstance(node, Fold)}
         elements = self.iterations(update.loops)
@@ -102,8 +112,7 @@ class Costs:
                 continue
             for key, cost in self._cones[tensor].items():
                 cone[key] = max(cost.scaled(sum(shares), len(shares)), cone.get(key, Cost()))
-        self.of_maps[value] = _total(cone.values())
-        self._cones[value] = cone if len(cone) <= _LARGEST_CONE else {value: self.of_maps[value]}
+        return cone
 
     def _times(self, node: Node, trips: Mapping[Var, float]) -> float:
         variables = [variable for variable in node.free if isinstance(variable, Var)]
@@ -119,6 +128,10 @@ class Costs:
                 total, is_ragged = total * self.trips(fold), is_ragged or fold.is_ragged
         depth = max((depth + 1 for depth, loop in enumerate(loops) if loop in needed), default=0)
         total *= self.iterations(loops[:depth])
+        if read.mask is not TRUE:
+            # A piece of a concatenation gets a loop of its own.
+            for at, size in zip(read.coordinates, type_of(read.tensor).shape, strict=True):
+                total *= min(self.count(size) / self.iterations(sizes.free(at)), 1) if not bounds_in(at) else 1
         if is_ragged and depth == len(loops) > 1 and loops[-1] not in read.free:
             # The innermost loop becomes the lanes of a vector, around the fold.
             total /= min(self.count(loops[-1].extent), 64)

@@ -29,6 +29,8 @@ _MOST_OPERANDS = 96
 _LAUNCH = 4000
 # What a vector's worth of arithmetic costs where it must run one element at a time.
 _SCALAR = 6
+# A shared outer loop shorter than this would leave threads idle.
+_FEWEST_SHARED = 256
 _PURE = host.NumberOp | host.ItemOp | launches.ViewOp
 
 
@@ -41,6 +43,13 @@ def fuse_block(block: Block, costs: Costs) -> None:
     costs.of_maps.clear()
     _Planner(block, costs).run()
     costs.of_maps.clear()
+
+
+def _led_by(update: Update, outer: Var) -> Update:
+    """The update with `outer` split off its first loop."""
+    first = update.loops[0]
+    piece = None if first is outer else transforms.factored(update, first, first.extent // outer.extent)
+    return update if piece is None else piece[0].update(update, piece[1])
 
 
 class _Planner:
@@ -209,7 +218,9 @@ class _Planner:
         overwrites = stage.result is not None and stage.result.combiner == "set"
         is_closed = any(transforms.scanned(update) or (overwrites and update.is_scatter) for update in updates)
         group = None if is_closed else self.kernel_to_join(stage, updates)
-        if group is None:
+        if group is not None and group.outer_loop is not None:
+            updates = [_led_by(update, group.outer_loop) for update in updates]
+        elif group is None:
             group = Group(stage.position, stage.device, self.readers, reason, is_closed)
             self.groups.append(group)
         group.add(stage, updates)
@@ -248,16 +259,30 @@ class _Planner:
         for group in reversed(self.groups):
             if group.position >= deadline or self.blocks_update_in_place(stage, group.position):
                 return None
-            fits = not group.is_closed and group.device == stage.device and outer == {group.outer_loop}
+            is_related = group in readers or bool(group.sources & stage.sources)
+            fits = not group.is_closed and group.device == stage.device and len(outer) == 1
+            fits = fits and (outer == {group.outer_loop} or (is_related and self.align(group, *outer)))
             fits = fits and group.size < _MOST_NODES and len(group.values) < _MOST_RESULTS
             fits = fits and len(group.reads) < _MOST_OPERANDS and not self.starts_from(group, stage)
             if isinstance(init, SSAValue) and group.sources & self.stages.bit(init):
                 fits = False
             if group in readers:
                 return group if fits and self.is_read_in_step(stage, group) else None
-            if fits and (group.sources & stage.sources or self.costs.iterations(updates[0].loops) <= 256):
+            if fits and (is_related or self.costs.iterations(updates[0].loops) <= 256):
                 return group
         return None
+
+    def align(self, group: Group, outer: Var | None) -> bool:
+        """Whether one outer loop is the other flattened with an inner one. If the group's is, it is split again."""
+        theirs = group.outer_loop
+        if outer is None or theirs is None or 0 in (outer.extent, theirs.extent):
+            return False
+        if min(self.costs.count(outer.extent), self.costs.count(theirs.extent)) < _FEWEST_SHARED:
+            return False
+        if (factor := sizes.exact_quotient(theirs.extent, outer.extent)) is not None:
+            group.restructure(lambda update: transforms.factored(update, theirs, factor))
+            return group.outer_loop is outer
+        return sizes.exact_quotient(outer.extent, theirs.extent) is not None
 
     def starts_from(self, group: Group, stage: Stage) -> bool:
         """Whether the stage reads what a result of the group would update in place."""

@@ -23,7 +23,7 @@ _SHORT_COLUMN = 256
 # A fold that no loop surrounds runs once on every thread.
 _SHORT_TOTAL = 4096
 # Fewer rows than this cannot keep the threads busy, so long ones are split among them.
-_FEW_ROWS, _LONG_ROW = 16, 1 << 16
+_FEW_ROWS, _MUCH_WORK = 16, 1 << 20
 
 
 @dataclass(eq=False)
@@ -126,13 +126,13 @@ class Stages:
         rows, length = self.costs.iterations(kept), self.costs.iterations(reduced)
         if not all(isinstance(loop.extent, int) for loop in reduced) and not kept:
             return True
+        if rows < _FEW_ROWS and length > rows and self.costs.work(Update((*kept, *reduced), (), term)) > _MUCH_WORK:
+            return True
         if length <= _SHORT:
             return False
         if not kept:
             return length > _SHORT_TOTAL
-        if self.by_stride([*kept, *reduced], term)[-1] in kept:
-            return length > _SHORT_COLUMN
-        return rows < _FEW_ROWS and length > _LONG_ROW
+        return self.by_stride([*kept, *reduced], term)[-1] in kept and length > _SHORT_COLUMN
 
     def by_stride(self, variables: list[Var], value: Node) -> tuple[Var, ...]:
         """The order of loops that walks the largest tensor that `value` reads as it lies in memory."""
