@@ -16,7 +16,7 @@ from kcompile.nests import build
 from kcompile.nests.scalars import FALSE, TRUE, Node, at_line
 from kcompile.scalar import library, values
 from kcompile.scalar.paths import Conflict, Path, either, joined
-from kcompile.scalar.values import Refusal, Scalar, truth
+from kcompile.scalar.values import Construct, Refusal, Scalar, truth
 
 # What may be applied to tuples whose items are only known at run time.
 _ON_TUPLES: dict[Any, Callable[..., Any]] = {
@@ -35,13 +35,15 @@ def prange(*limits: int) -> range:
 
 
 @dataclass(frozen=True)
-class Range:
+class Range(Construct):
     DESCRIPTION = "a range"
 
     start: Any
     stop: Any
     step: Any
     parallel: bool
+    item: Callable[[Any], Any] = lambda position: position
+    """What a loop's variable is at each step, as when iterating over a tensor."""
 
     @property
     def known(self) -> range | None:
@@ -139,7 +141,7 @@ class Evaluator:
         if isinstance(value, Range):
             if value.known is None or len(value.known) > _LONGEST_TUPLE:
                 raise Refusal(f"this range must be constant, with at most {_LONGEST_TUPLE} items", "Use a for loop.")
-            return tuple(value.known)
+            return tuple(map(value.item, value.known))
         if not isinstance(value, tuple):
             raise Refusal(f"cannot iterate over {values.describe(value)} here")
         return value

@@ -170,7 +170,7 @@ class KernelInterpreter(TensorInterpreter):
             del updates[logged:]
             self.effects = effects
             offset = values.operate(self, ast.Mult, Scalar(build.index(loop)), steps.step)
-            self.assign(node.target, values.operate(self, ast.Add, steps.start, offset))
+            self.assign(node.target, steps.item(values.operate(self, ast.Add, steps.start, offset)))
             exits = self.iteration(lambda: self.block(node.body))
             if exits.breaks or exits.returns:
                 raise _Dependent("break or return leaves the loop")

@@ -22,7 +22,7 @@ from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var, bounds_in
 from kcompile.scalar import procedures
 from kcompile.scalar.paths import Key
-from kcompile.scalar.values import Scalar
+from kcompile.scalar.values import Construct, Scalar
 
 if TYPE_CHECKING:
     from kcompile.scalar.tensors import TensorInterpreter
@@ -41,7 +41,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class View:
+class View(Construct):
     """A tensor, or the part of it that some leading subscripts select."""
 
     DESCRIPTION = "a tensor"

@@ -95,7 +95,10 @@ class Interpreter(Evaluator):
             if value is NOTHING:
                 raise Refusal(f"{name} has no value here", "Set it before the loop or the branch.")
             if isinstance(value, Conflict):
-                raise Refusal(f"{name} {value.reason}", "Only numbers, and tuples of them, can depend on the path.")
+                raise Refusal(
+                    f"{name} {value.reason}",
+                    "Only numbers, and tuples of them, can differ. In place of swapping tensors, copy their elements.",
+                )
             self.require(~truth(self.path[Unset(key)]), "value", f"{name} is read before it is set")
             return value
         if name in code.co_freevars and function.__closure__:
@@ -265,20 +268,27 @@ class Interpreter(Evaluator):
     # ---- loops
 
     def visit_For(self, node: ast.For) -> None:
-        iterable = self.evaluate(node.iter)
+        iterable = self.iterated(self.evaluate(node.iter))
         if isinstance(iterable, Range) and not self.unrolls(iterable):
             self.range_loop(node, iterable)
         else:
-            self.unrolled_loop(node, self.items(iterable))
+            self.unrolled_loop(node, iterable)
+
+    def iterated(self, iterable: Any) -> Any:
+        return iterable
 
     def unrolls(self, steps: Range) -> bool:
         return steps.known is not None and self.copies * len(steps.known) <= _MOST_COPIES
 
-    def unrolled_loop(self, node: ast.For, items: Sequence[Any]) -> None:
+    def unrolled_loop(self, node: ast.For, iterable: Any) -> None:
+        # A tensor's element is read only when its turn comes.
+        items, item = (
+            (iterable.known or (), iterable.item) if isinstance(iterable, Range) else (self.items(iterable), None)
+        )
         entered, copies, breaks, has_returns = self.path.active, self.copies, [], False
         self.copies *= len(items)
-        for item in items:
-            self.assign(node.target, item)
+        for step in items:
+            self.assign(node.target, item(step) if item else step)
             exits = self.iteration(lambda: self.block(node.body))
             breaks += exits.breaks
             self.frames[-1].returns += exits.returns
@@ -313,7 +323,7 @@ class Interpreter(Evaluator):
             return build.select(step > 0, at < stop, at > stop)
 
         def body() -> None:
-            self.assign(node.target, self.path[counter])
+            self.assign(node.target, steps.item(self.path[counter]))
             self.path[counter] = values.operate(self, ast.Add, self.path[counter], steps.step)
             self.block(node.body)
 

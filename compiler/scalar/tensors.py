@@ -19,7 +19,7 @@ from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.scalars import FALSE, TRUE, Apply, Constant, Node, Var, current_line
 from kcompile.nests.writer import write_nest
 from kcompile.scalar import formulas, values
-from kcompile.scalar.expressions import Method
+from kcompile.scalar.expressions import Method, Range
 from kcompile.scalar.memory import Buffer, Element, Ordered, Unordered, View, stored_type
 from kcompile.scalar.statements import Interpreter
 from kcompile.scalar.values import Refusal, Scalar
@@ -107,9 +107,20 @@ class TensorInterpreter(Interpreter):
             )
         return known[name]
 
+    def iterated(self, iterable: Any) -> Any:
+        if not isinstance(iterable, View):
+            return iterable
+        return Range(0, self.call(len, [iterable], {}), 1, False, functools.partial(self.subscript, iterable))
+
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if function is len and len(args) == 1 and isinstance(args[0], View):
             return self.subscript(self.attribute(args[0], "shape"), 0)
+        if function in (zip, enumerate) and not kwargs and all(isinstance(arg, View) for arg in args):
+            ranges = [*map(self.iterated, args)]
+            counted = [lambda position: position] if function is enumerate else []
+            items = [*counted, *(steps.item for steps in ranges)]
+            stop = size_value(functools.reduce(sizes.minimum, (arg.shape[0] for arg in args)))
+            return Range(0, stop, 1, False, lambda position: tuple(item(position) for item in items))
         if function not in _FACTORIES:
             return super().call(function, args, kwargs)
         kind, is_like = _FACTORIES[function]

@@ -11,7 +11,7 @@ import ast
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from kcompile.dialects.types import DType
 from kcompile.nests import build
@@ -28,6 +28,12 @@ class Refusal(Exception):
 class Checker(Protocol):
     def checked(self, value: Node, holds: Node, error: str, message: str) -> Node:
         """`value`, having raised unless `holds`, on the paths that get here."""
+
+
+class Construct:
+    """A value that is no number, and that exists only in scalar code."""
+
+    DESCRIPTION: ClassVar[str]
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,9 @@ def scalar(value: Any) -> Scalar:
 def describe(value: Any) -> str:
     if isinstance(value, Scalar):
         return "a float" if value.node.dtype.is_float else "a number"
-    return getattr(value, "DESCRIPTION", None) or ("None" if value is None else f"a {type(value).__name__}")
+    if isinstance(value, Construct):
+        return value.DESCRIPTION
+    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def promoted(*values: Any, at_least: DType = DType.BOOL) -> tuple[list[Node], bool]:
@@ -94,7 +102,7 @@ def is_float(*values: Any) -> bool:
 
 def truth(value: Any) -> Node:
     if not isinstance(value, Scalar):
-        if hasattr(value, "DESCRIPTION"):
+        if isinstance(value, Construct):
             raise Refusal(f"{describe(value)} is neither true nor false", "Test one of its elements.")
         return build.constant(bool(value), DType.BOOL)
     return value.node if value.node.dtype is DType.BOOL else build.apply("ne", value.node, 0)
@@ -207,7 +215,7 @@ def is_known(value: Any) -> bool:
     """Whether Python can compute on the value while compiling."""
     if isinstance(value, tuple | list):
         return all(map(is_known, value))
-    return not isinstance(value, Scalar) and not hasattr(value, "DESCRIPTION")
+    return not isinstance(value, Scalar | Construct)
 
 
 def operate(checker: Checker, kind: type[ast.AST], *operands: Any) -> Any:

@@ -33,7 +33,7 @@ class Program:
 
     @property
     def source(self):
-        body = [*self.lines, f"return {', '.join(self.results)},"]
+        body = [*self.lines, f"return {''.join(f'{name}, ' for name in self.results)}"]
         return f"def program({', '.join(self.arguments)}):\n" + "".join(f"    {line}\n" for line in body)
 
     def function(self):

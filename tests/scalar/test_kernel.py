@@ -118,6 +118,14 @@ def prefix(count, x):
         x[2 * i] = -x[2 * i]
 
 
+def iterates(x, y, out):
+    for i, row in enumerate(x):
+        for a, b in zip(row, y):  # noqa: B905
+            out[i] += a * b
+    for value in y:
+        out[0] -= value
+
+
 def csr():
     return torch.tensor([0, 3, 3, 4, 9]), torch.randint(4, (9,)), torch.randn(4), torch.randn(4)
 
@@ -142,6 +150,7 @@ CASES = {
     compact: lambda: (torch.randn(40), torch.zeros(8)),
     first_above: lambda: (torch.randn(40), 1.0, torch.zeros(1, dtype=torch.int64)),
     relax: lambda: (torch.randn(20) * 3, torch.zeros(20), 30),
+    iterates: lambda: (torch.randn(4, 20), torch.randn(18), torch.zeros(4)),
     prefix: lambda: (torch.tensor([5]), torch.randn(20)),
 }
 
