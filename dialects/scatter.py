@@ -11,22 +11,26 @@ the mask is false.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Attribute, Dialect, SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
+from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kcompile.dialects import sizes, syntax
-from kcompile.dialects.accesses import Access, Variables, may_match, parse_access
+from kcompile.dialects.accesses import Access, Variables, may_match, parse_access, verify_computable
 from kcompile.dialects.primitives import COMBINERS, INTEGERS
 from kcompile.dialects.scalars import BOUND_MODES
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import SizesAttr, require
 from kcompile.dialects.tensor import TensorOp, parse_type
 from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
+
+_INDEX_RANKS = {"sparse_coo": [2], "sparse_csr": [1, 1], "sparse_csc": [1, 1]}
+_SPMM_COMBINERS = {"sparse_coo": ("add",), "sparse_csr": ("add", "max", "min")}
 
 
 class Lookup(NamedTuple):
@@ -203,4 +207,69 @@ class NonzeroOp(TensorOp):
         return cls.of(parser.parse_operand(), parse_type(parser))
 
 
-Scatter = Dialect("scatter", [GatherOp, UpdateOp, NonzeroOp])
+@irdl_op_definition
+class SparseOp(IRDLOperation):
+    """A sparse tensor from its values, and then its COO indices, or its pointers and plain indices. It checks none."""
+
+    name = "scatter.sparse"
+    parts = var_operand_def(TensorType)
+    result = result_def(TensorType)
+
+    @classmethod
+    def of(cls, parts: Sequence[SSAValue], type: Attribute) -> Self:
+        return cls.create(operands=parts, result_types=[type])
+
+    def verify_(self) -> None:
+        type, parts = type_of(self.result), [type_of(part) for part in self.operands]
+        require(type.layout in _INDEX_RANKS, "the result must have a sparse layout")
+        ranks = _INDEX_RANKS[type.layout]
+        fits = [part.rank for part in parts[1:]] == ranks and all(part.dtype in INTEGERS for part in parts[1:])
+        require(fits, f"{type.layout} takes values, then integer tensors of ranks {ranks}")
+        require(parts[0].dtype is type.dtype, "a sparse tensor has the dtype of its values")
+        require(all(part.device == type.device for part in parts), "a sparse tensor is on the device of its parts")
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_values(printer, self.operands)
+        syntax.print_result_types(printer, self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls.of(syntax.parse_values(parser), parse_type(parser))
+
+
+@irdl_op_definition
+class SpmmOp(TensorOp):
+    """A sparse matrix times a dense one. The terms of a CSR row may also combine by max or min; no terms give 0."""
+
+    name = "scatter.spmm"
+    matrix = operand_def(TensorType)
+    dense = operand_def(TensorType)
+    combiner = prop_def(StringAttr)
+
+    @classmethod
+    def of(cls, combiner: str, matrix: SSAValue, dense: SSAValue, type: Attribute) -> Self:
+        return cls.create(operands=[matrix, dense], result_types=[type], properties={"combiner": StringAttr(combiner)})
+
+    def verify_(self) -> None:
+        verify_computable([self.dense, self.result])
+        self.verify_same_dtype(self.operands)
+        matrix, dense = type_of(self.matrix), type_of(self.dense)
+        require(isinstance(self.matrix.owner, SparseOp), "the matrix must come from scatter.sparse")
+        known = _SPMM_COMBINERS.get(matrix.layout, ())
+        require(self.combiner.data in known, f"{matrix.layout} has no product that combines by {self.combiner.data}")
+        ends = (*matrix.shape, *dense.shape[1:]), (*self.type.shape[:1], *dense.shape[:1], *self.type.shape[1:])
+        require(matrix.rank == dense.rank == 2 and may_match(*ends), "the sizes do not multiply")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.combiner.data}")
+        syntax.print_values(printer, self.operands)
+        syntax.print_result_types(printer, self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        combiner, matrix = parser.parse_identifier(), parser.parse_operand()
+        parser.parse_punctuation(",")
+        return cls.of(combiner, matrix, parser.parse_operand(), parse_type(parser))
+
+
+Scatter = Dialect("scatter", [GatherOp, UpdateOp, NonzeroOp, SparseOp, SpmmOp])

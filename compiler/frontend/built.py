@@ -25,8 +25,8 @@ def built(
 ) -> torch.Tensor:
     """Records `build(builder, *args)`, whose result is new and lies on the device of the first argument.
 
-    The node has no gradient, and runs even if nothing reads it, since it may raise. `again` stands in for it when `vmap`
-    has batched an argument.
+    The node has no gradient, and runs even if nothing reads it, since it may raise. `again` stands in for it when
+    `vmap` has batched an argument.
     """
     active = recorder.active()
     line = active.line()

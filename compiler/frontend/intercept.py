@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kcompile.frontend import derivatives, devices, linalg, private, sparse
+from kcompile.frontend.dispatch import Dispatch
 from kcompile.frontend.graph import leaves, same_extents
 from kcompile.frontend.recorder import NeedsWholeStorage, Recorder, active, current
 from kcompile.frontend.session import session
@@ -51,7 +52,7 @@ def tracing(recorder: Recorder) -> Iterator[None]:
         torch.set_autocast_cache_enabled(False)
         stack.callback(setattr, private.FAKE_LOG, "disabled", private.FAKE_LOG.disabled)
         private.FAKE_LOG.disabled = True  # it logs the program's own errors, which are about to be raised anyway
-        for context in (_patched(), recorder.recording(), _Interceptor(recorder)):
+        for context in (_patched(), recorder.recording(), Dispatch(recorder), _Interceptor(recorder)):
             stack.enter_context(context)
         yield
 
@@ -208,6 +209,19 @@ def _shift(function: Any, tensor: Any, amount: Any, **kwargs: Any) -> Tensor:
     return function(tensor, amount, **kwargs)
 
 
+def _bare_test(function: Any, value: Any) -> bool:
+    """Python asks for a truth itself, in code that was not rewritten."""
+    tracing = session()
+    if tracing is not None and tracing.decide:
+        return tracing.decide(value)
+    try:
+        return function(value)
+    except private.GuardOnDataDependentSymNode:
+        if tracing is not None:
+            tracing.met_bare_test = True
+        raise
+
+
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     """On fake tensors torch leaves out the range check. A lookup brings it back, and fuses."""
     if tensor.dtype != torch.int64 or tensor.numel() == 0:
@@ -238,6 +252,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(
         [Tensor.__lshift__, Tensor.__rshift__, torch.bitwise_left_shift, torch.bitwise_right_shift], _shift
     ),
+    Tensor.__bool__: _bare_test,
     F.one_hot: _one_hot,
     Tensor.to: _to,
     Tensor.cuda: _cuda,
@@ -284,6 +299,14 @@ def _number_as_text(original: Callable[..., str]) -> Callable[..., str]:
     return text
 
 
+def _number_as_truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def truth(number: Any) -> bool:
+        is_users = author_of(sys._getframe(1).f_code.co_filename) is Author.USER
+        return _bare_test(original, number) if is_users and is_unbacked(number) else original(number)
+
+    return truth
+
+
 @contextlib.contextmanager
 def _patched() -> Iterator[None]:
     base = private.FUNCTION_BASE
@@ -293,6 +316,7 @@ def _patched() -> Iterator[None]:
     patches += [
         (kind, name, _number_as_text(kind.__repr__)) for kind in SYMBOLIC for name in ("__repr__", "__format__")
     ]
+    patches += [(kind, "__bool__", _number_as_truth(kind.__bool__)) for kind in SYMBOLIC]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in patches:
             undo = (setattr, owner, name, vars(owner)[name]) if name in vars(owner) else (delattr, owner, name)

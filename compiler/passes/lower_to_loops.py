@@ -24,6 +24,7 @@ from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
 from kcompile.nests.rewriting import guarded
+from kcompile.nests.runs import Run
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var, at_line
 from kcompile.nests.writer import write_nest
 
@@ -266,6 +267,35 @@ def _nonzero(op: scatter.NonzeroOp, site: _Site) -> Result:
     return Result(op.type, [Update((position,), (place,), build.index(position), selected([position]))])
 
 
+def _spmm(op: scatter.SpmmOp, site: _Site) -> Result:
+    """A CSR row is a fold, so the product is a map. COO entries come in any order, and scatter."""
+    assert isinstance(op.matrix.owner, scatter.SparseOp)
+    values, *indices = op.matrix.owner.operands
+    (rows, columns), count, dtype = type_of(op.matrix).shape, type_of(values).shape[0], op.type.dtype
+    wide, combiner = DType.F32 if dtype.is_half else dtype, op.combiner.data
+
+    def term(entry: Size, column: Node, feature: Size) -> Node:
+        element = build.read(op.dense, [build.bound(column, columns), feature])
+        return build.cast(build.read(values, [entry]), wide) * build.cast(element, wide)
+
+    def of_row(at: Sequence[Size]) -> Node:
+        run = Run.of_row(indices[0], at[0], count)
+        total = run.fold(combiner, lambda entry: term(entry, build.read(indices[1], [entry]), at[1]))
+        return build.cast(total if combiner == "add" else build.select(run.length > 0, total, 0), dtype)
+
+    if type_of(op.matrix).layout == "sparse_csr":
+        return tabulate(op.type, of_row)
+    entry, feature = variables([count, op.type.shape[1]])
+    row, column = (build.read(indices[0], [dimension, entry]) for dimension in range(2))
+    updates = [Update((entry, feature), (build.bound(row, rows), feature), term(entry, column, feature))]
+    if wide is dtype:
+        return Result(op.type, updates if count != 0 else [], "add", 0)
+    totals = site.emit(
+        Result(TensorType.of(wide, op.type.shape, op.type.device), updates if count != 0 else [], "add", 0)
+    )
+    return tabulate(op.type, lambda at: build.cast(build.read(totals, at), dtype))
+
+
 _LOWERINGS: dict[type[Operation], Callable[[Any, _Site], Result]] = {
     tensor.MapOp: _map,
     tensor.IotaOp: _iota,
@@ -278,6 +308,7 @@ _LOWERINGS: dict[type[Operation], Callable[[Any, _Site], Result]] = {
     scatter.GatherOp: _gather,
     scatter.UpdateOp: _update,
     scatter.NonzeroOp: _nonzero,
+    scatter.SpmmOp: _spmm,
 }
 
 
@@ -294,6 +325,9 @@ def _lower_block(block: Block, hints: Mapping[str, int]) -> None:
         elif not isinstance(op, loops.KernelOp):
             for region in op.regions:
                 _lower_block(region.block, op.hints if isinstance(op, host.FuncOp) else hints)
+    for op in block.ops:
+        if isinstance(op, scatter.SparseOp) and not op.result.uses:
+            block.erase_op(op)
 
 
 @dataclass(frozen=True)

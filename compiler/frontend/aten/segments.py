@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kcompile.dialects.sizes import Size
@@ -16,36 +15,12 @@ from kcompile.frontend.aten.selection import owners
 from kcompile.frontend.aten.table import Call, axis, decline_unless, lowers
 from kcompile.nests import build
 from kcompile.nests.build import cast, select
-from kcompile.nests.scalars import TRUE, Node, Var
+from kcompile.nests.runs import Run
+from kcompile.nests.scalars import TRUE, Node
 
 _SUM, _MEAN, _MAX = range(3)
 _INDICES = (DType.I32, DType.I64)
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min"}
-
-
-class Run(NamedTuple):
-    """The positions from `start` up to `stop`, among `count` in all."""
-
-    start: Size
-    stop: Size
-    count: Size
-
-    @staticmethod
-    def between(start: Node, stop: Node, count: Size) -> Run:
-        """Checks that two offsets are in order and in range."""
-        start, stop = cast(start, DType.I64), cast(stop, DType.I64)
-        stop = build.check(stop, start <= stop, "bounds", "offsets must not decrease, but {1} follows {0}", start, stop)
-        return Run(build.bound(start, count + 1), build.bound(stop, count + 1), count)
-
-    @property
-    def length(self) -> Node:
-        return build.index(self.stop - self.start)
-
-    def fold(self, combiner: str, value: Callable[[Size], Node]) -> Node:
-        position = Var(self.count)
-        if self.count == 0:
-            return build.fold(combiner, position, value(position))
-        return build.fold(combiner, position, value(position), self.start, self.stop)
 
 
 class _Bags(NamedTuple):

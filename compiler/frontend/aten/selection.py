@@ -9,7 +9,7 @@ from kcompile.dialects import primitives
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
-from kcompile.frontend.aten.builder import At, Domain, Tensor, common_shape, replaced, scalar, widened
+from kcompile.frontend.aten.builder import At, Builder, Domain, Tensor, common_shape, replaced, scalar, widened
 from kcompile.frontend.aten.formulas import equal, is_nan, maximum, unequal
 from kcompile.frontend.aten.reductions import is_chosen, position_dtype
 from kcompile.frontend.aten.table import Call, axis, decline_unless, lowers
@@ -83,7 +83,7 @@ def _bincount(b: Call, x: Tensor, weights: Tensor | None, least: Size) -> Tensor
     return b.update("add", domain, zeros, at, weights or b.full([], 1, b.dtype), domain.at if weights else ())
 
 
-def owners(b: Call, starts: Tensor, count: Size) -> Tensor:
+def owners(b: Builder, starts: Tensor, count: Size) -> Tensor:
     """For each of `count` positions, the last segment that starts at or before it; -1 if none does."""
     domain = Domain(starts.shape)
     domain.restrict(b.map(lambda start: cast(start, DType.I64) < scalar(count, DType.I64), starts), domain.at)
