@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kcompile.api import front_end, unwrapped
+from kcompile.backend import backend_class
 from kcompile.errors import message
 from kcompile.options import OptionError
 
@@ -52,8 +53,10 @@ def _passes(
 
 def emit(function: Any, stage: str, /, *args: Any, **kwargs: Any) -> str:
     """The text of a stage of compilation, for these arguments or specs."""
-    if stage not in STAGES:
-        raise OptionError(message(f"the stage must be one of {', '.join(STAGES)}, not {stage!r}"))
+    target = unwrapped(function)[0].options.target
+    stages = dict.fromkeys((*STAGES, *(backend_class(target).stages if target else ())))
+    if stage not in stages:
+        raise OptionError(message(f"the stage must be one of {', '.join(stages)}, not {stage!r}"))
     passes = _passes(function, args, kwargs, "cuda" if stage == "ptx" else None)
     return "\n".join(compilation.text(stage) for _, compilation in passes)
 

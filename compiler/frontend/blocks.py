@@ -6,6 +6,7 @@ compute: `no_grad`, custom Functions and torch's formulas all hold. The derivati
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,7 +111,7 @@ class BatchedBlock(Block):
 
 
 def selected(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    return [item for item, chosen in zip(items, mask, strict=True) if chosen]
+    return list(itertools.compress(items, mask))
 
 
 def spread(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:

@@ -17,6 +17,7 @@ from kcompile.frontend.session import session
 from kcompile.frontend.state import ABSENT, Holder, Slot, Snapshot, Unmergeable, combine, transform
 from kcompile.frontend.storages import Scope
 from kcompile.frontend.symbols import NUMBERS, is_unbacked, kind_of
+from kcompile.frontend.user_code import is_deliberate
 
 _VALUE = Slot(Holder({}), "the value of this expression")
 
@@ -44,8 +45,8 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     for function, other, avoided in ((then, otherwise, False), (otherwise, then, True)):
         try:
             arms.append(_trace(function, before))
-        except BaseException as error:
-            if not session().is_deliberate(error):
+        except Exception as error:
+            if not is_deliberate(error):
                 raise
             # An arm that ends in `raise` is a check, and what follows it is the other arm.
             before.undo()

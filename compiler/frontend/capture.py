@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import MethodType
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kcompile.errors import CompileError, Error, Line, message
-from kcompile.frontend import private
+from kcompile.frontend import private, sourceless
 from kcompile.frontend.blocks import Block
 from kcompile.frontend.devices import Target
 from kcompile.frontend.history import History
@@ -26,7 +25,7 @@ from kcompile.frontend.recorder import NeedsWholeStorage, Recorder
 from kcompile.frontend.results import Results
 from kcompile.frontend.session import UNTRACEABLE, Escape, Session
 from kcompile.frontend.stages import Stage
-from kcompile.frontend.user_code import Author, author_of
+from kcompile.frontend.user_code import line_of
 from kcompile.frontend.watch import Place, Watch
 
 
@@ -45,6 +44,7 @@ class _Plan:
 
     is_dynamic: bool = True
     may_roll: bool = True
+    explores: bool = False  # finds branches by running the function along each path
     shared: list[set[str]] = field(default_factory=list)
 
 
@@ -97,7 +97,7 @@ class _Attempt:
                 raise CompileError(
                     message(
                         "this addresses the memory of a tensor with gaps or overlaps",
-                        _line_of(need),
+                        line_of(need),
                         ["Clone it first."],
                     )
                 ) from None
@@ -118,13 +118,16 @@ class _Attempt:
         self._visit_call(args, kwargs)
         args = [self.inputs.lift(item) if _is_real(item) else item for item in args]
         kwargs = {key: self.inputs.lift(item) if _is_real(item) else item for key, item in kwargs.items()}
+        function = self.function
+
+        def call() -> Any:
+            return function(*args, **kwargs)
+
         grad_mode = torch.is_grad_enabled()
         sys.settrace(self.watch.on_call)
-        returned = self.function(*args, **kwargs)
+        returned = sourceless.explore(call) if self.plan.explores else call()
         sys.settrace(None)
         self.watch.check_generators()
-        if self.watch.tests_types_without_hooks and self.recorder.symbols.backed:
-            raise CompileError(message("a symbolic number would not pass for an int or a float here"))
         results = Results(self.inputs)
         with private.without_torch_function():
             after = results.lines(returned, self.session.deferred, self._undo())
@@ -162,7 +165,8 @@ class _Attempt:
             *(item.entry.value for item in lifted),
             *(value for node in block.graph.nodes for value in node.values),
         ]
-        placement = self.target.place([value.meta.device for value in values])
+        with private.on_real_tensors():  # this may import a backend
+            placement = self.target.place([value.meta.device for value in values])
         return Stage(name_of(self.function), self.recorder, placement, block, results.writes), names
 
     def _undo(self) -> list[Any]:
@@ -181,6 +185,8 @@ class _Attempt:
         return bool(self.plan.is_dynamic and self.recorder.symbols.backed) or self.session.has_rolled
 
     def _retreat(self) -> None:
+        if self.session.met_bare_test and not self.plan.explores:
+            raise _Again(replace(self.plan, explores=True))
         if self.plan.is_dynamic and self.recorder.symbols.backed:
             raise _Again(replace(self.plan, is_dynamic=False))
         if self.session.has_rolled:
@@ -216,7 +222,7 @@ class _Attempt:
 
     def _explained(self, error: BaseException) -> BaseException:
         """Our refusal, where tracing is at fault. The program's own errors are left as eager would raise them."""
-        line = _line_of(error)
+        line = line_of(error)
         if isinstance(error, NameError):
             return self.session.unbound.get(self.session.variable_in(error) or "", error)
         if isinstance(error, private.GuardOnDataDependentSymNode):
@@ -236,20 +242,13 @@ class _Attempt:
         return error
 
     def _advice(self, line: Line | None) -> list[str]:
-        if line and any(code.co_filename == line.file for code in self.watch.sourceless):
-            return [
-                "`if`, `while` and int() on tensors need the function's source: put it in a file, or use torch.where."
-            ]
+        if line and line.file in self.watch.sourceless:
+            return ["This may need the function's source, which is not at hand: put the function in a file."]
         return ["Keep it in a tensor (index with it, or use torch.where), or branch on it with `if` or `while`."]
 
 
 def _is_real(item: Any) -> bool:
     return isinstance(item, Tensor) and not isinstance(item, private.FakeTensor)
-
-
-def _line_of(error: BaseException) -> Line | None:
-    lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return next((line for line in reversed(lines) if author_of(line.file) is Author.USER), None)
 
 
 def _positional_names(function: Any, count: int) -> list[str]:

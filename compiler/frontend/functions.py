@@ -39,6 +39,10 @@ def callee(function: Any) -> Any:
     return _REPLACEMENTS.get(id(function), function)
 
 
+def is_replaced(function: Any) -> bool:
+    return id(function) in _REPLACEMENTS
+
+
 def _number(value: Any) -> Any:
     value = value.item() if isinstance(value, Tensor) else value
     return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value

@@ -73,7 +73,7 @@ def value_of_not(test: Any) -> Any:
 
 def error(make: Thunk) -> Any:
     """The exception of a `raise` or an `assert`."""
-    return make() if session() is None else session().deliberate(make)
+    return make() if session() is None else session().worded(make)
 
 
 @contextmanager

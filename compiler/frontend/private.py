@@ -116,6 +116,11 @@ def run_backward(
     )
 
 
+def direct_apply(function: Any) -> Any:
+    """A Function's `apply` without the microseconds of Python that look for `torch.func` transforms."""
+    return super(FUNCTION_BASE, function).apply
+
+
 def forward_ad_level() -> int:
     return torch.autograd.forward_ad._current_level
 

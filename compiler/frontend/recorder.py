@@ -1,7 +1,7 @@
-"""The dispatch mode that records ATen ops, below autograd and above fake tensors, as a functional graph.
+"""The state of a trace: its nodes, its scopes, and what each traced tensor holds.
 
-Fake tensors supply sizes, strides, dtypes and most of eager's refusals. The recorder adds contents: each storage
-holds a graph value, a view is read by replaying its steps, and a write replaces the storage's value.
+A traced tensor is a fake one, which has no contents. The recorder adds them: each storage holds a graph value, a view
+is read by replaying its steps, and a write replaces the storage's value. So the graph is functional.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,10 +18,9 @@ from torch import Tensor
 
 from kcompile import limits
 from kcompile.errors import CompileError, Line, message
-from kcompile.frontend import private, schemas, views
+from kcompile.frontend import private, views
 from kcompile.frontend.graph import (
     Bind,
-    Constant,
     Control,
     Meta,
     Node,
@@ -33,30 +31,13 @@ from kcompile.frontend.graph import (
     mapped,
     same_extents,
 )
-from kcompile.frontend.overlap import check_writable
 from kcompile.frontend.storages import Alias, Input, Scope, Storage
-from kcompile.frontend.symbols import SYMBOLIC, Symbols, is_unbacked, settled, symbols_in
+from kcompile.frontend.symbols import Symbols, settled, symbols_in
 from kcompile.frontend.user_code import unobserved, user_line
 
 aten = torch.ops.aten
 
-_QUERIES = {
-    torch.ops.prim.device.default,
-    torch.ops.prim.layout.default,
-    aten.is_same_size.default,
-    aten.is_pinned.default,
-    aten._has_compatible_shallow_copy_type.default,
-}
-
-# Ops that read only the metadata of their operand, with what they fill the result with (None: their last argument).
-_FILLS: dict[Any, Any] = {
-    **dict.fromkeys([aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor], 0),
-    **dict.fromkeys([aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.empty_strided], 0),
-    **dict.fromkeys([aten.ones_like, aten.new_ones], 1),
-    **dict.fromkeys([aten.full_like, aten.new_full, aten.fill], None),
-}
-
-_PLAIN_TYPES = (private.FakeTensor, Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (private.FakeTensor, Tensor, torch.nn.Parameter)
 _local = threading.local()
 
 
@@ -76,10 +57,9 @@ def active() -> Recorder:
     return _local.recorder
 
 
-class Recorder(private.TorchDispatchMode):
+class Recorder:
     def __init__(self) -> None:
-        super().__init__()
-        self.symbols = Symbols(self._assume)
+        self.symbols = Symbols(self.assume)
         self.fake_mode = private.FakeTensorMode(shape_env=self.symbols, allow_fallback_kernels=True)
         self.fake_mode.cache_enabled = False  # measured: its keys cost more than it saves
         self.root = self.scope = Scope(None)
@@ -88,16 +68,12 @@ class Recorder(private.TorchDispatchMode):
         self.fixed_line: Line | None = None
         self.differentiating = False
         self.count = 0
-        self._aliases: dict[int, Alias] = {}
+        self.aliases: dict[int, Alias] = {}
         self._storages: dict[int, Storage] = {}
         self._order = itertools.count()
-        self._paused = False
+        self.is_paused = False
         self._tape_numbers: list[int] = []
         self._tape_lines: list[Line | None] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     # ---- entering and leaving
 
@@ -105,7 +81,7 @@ class Recorder(private.TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         outer, _local.recorder = current(), self
         try:
-            with self.fake_mode, self, private.replaying_views(True), torch.autograd.set_multithreading_enabled(False):
+            with self.fake_mode, private.replaying_views(True), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             _local.recorder = outer
@@ -113,12 +89,12 @@ class Recorder(private.TorchDispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Ops make fake tensors, but no nodes."""
-        before, self._paused = self._paused, True
+        before, self.is_paused = self.is_paused, True
         try:
             with unobserved(), private.without_torch_function():
                 yield
         finally:
-            self._paused = before
+            self.is_paused = before
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[Scope]:
@@ -148,6 +124,11 @@ class Recorder(private.TorchDispatchMode):
                 return self._tape_lines[position]
         return user_line()
 
+    def note_line(self) -> None:
+        """Remembers the line of the op that is being recorded, for the backward node that autograd has made for it."""
+        self._tape_numbers.append(private.next_backward_node_number())
+        self._tape_lines.append(self.fixed_line)
+
     def refusal(self, what: str, *details: str) -> CompileError:
         return CompileError(message(what, self.line(), details))
 
@@ -160,7 +141,7 @@ class Recorder(private.TorchDispatchMode):
     def holding(self, value: Value, meta: Meta | None = None) -> Tensor:
         """A new traced tensor with these contents."""
         tensor = self.fake(meta or value.meta)
-        self._own(tensor, value)
+        self.own(tensor, value)
         return tensor
 
     def add_input(self, meta: Meta, requires_grad: bool, outer: Tensor | None = None, writable: bool = True) -> Input:
@@ -172,7 +153,7 @@ class Recorder(private.TorchDispatchMode):
                 leaf.requires_grad_()
                 if writable:
                     tensor = _Writable.apply(leaf, self.fake(meta))
-                    self._own(tensor, value)
+                    self.own(tensor, value)
         with private.without_torch_function():
             entry = Input(outer, leaf, tensor, value, self.alias(tensor).storage, tensor.grad_fn)
         self.scope.inputs.append(entry)
@@ -180,7 +161,7 @@ class Recorder(private.TorchDispatchMode):
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """The tensor that stands for this one in the current scope."""
-        if self._paused:
+        if self.is_paused:
             return tensor
         inner = private.physical(tensor)
         if isinstance(inner, private.FakeTensor):
@@ -188,7 +169,7 @@ class Recorder(private.TorchDispatchMode):
                 raise self.refusal("a tensor from an earlier trace was kept, in a cache, and is used again")
             if self.alias(inner).storage.scope is self.scope:
                 return tensor
-        elif type(inner) not in _PLAIN_TYPES and hasattr(inner, "__tensor_flatten__"):
+        elif type(inner) not in PLAIN_TYPES and hasattr(inner, "__tensor_flatten__"):
             return tensor
         scope = self.scope
         if id(tensor) not in scope.adopted:
@@ -212,16 +193,16 @@ class Recorder(private.TorchDispatchMode):
 
     def belongs_to(self, tensor: Tensor, scope: Scope) -> bool:
         inner = private.physical(tensor)
-        return isinstance(inner, private.FakeTensor) and self.alias(inner).storage.scope is scope
+        return getattr(inner, "fake_mode", None) is self.fake_mode and self.alias(inner).storage.scope is scope
 
     def alias(self, tensor: Tensor) -> Alias:
-        found = self._aliases.get(id(tensor))
+        found = self.aliases.get(id(tensor))
         if found is None:
             # torch made this tensor without dispatching, so all that is known is where it points.
             storage = self._storages.get(private.storage_identity(tensor))
             if storage is None:
                 raise self.refusal("a tensor was made in a way that tracing cannot follow")
-            found = self._aliases[id(tensor)] = Alias(tensor, storage, self._strided_chain(storage, tensor))
+            found = self.aliases[id(tensor)] = Alias(tensor, storage, self.strided_chain(storage, tensor))
         return found
 
     def read(self, tensor: Tensor) -> Value:
@@ -242,7 +223,7 @@ class Recorder(private.TorchDispatchMode):
         if value.meta.dtype != meta.dtype:
             value = self.emit(aten._to_copy.default, (value,), {"dtype": meta.dtype}, [meta.dense()]).results[0]
         if not views.is_invertible(chain):
-            chain = self._strided_chain(storage, tensor)
+            chain = self.strided_chain(storage, tensor)
         storage.value = views.write(self._emit_one, storage.value, chain, value)
         storage.writes += 1
         alias.value, alias.writes = value, storage.writes
@@ -259,17 +240,17 @@ class Recorder(private.TorchDispatchMode):
             return self.read(self.adopt(item))
         return Output(item, {symbol: self.scope.definitions.get(symbol) for symbol in symbols_in([item])})
 
-    def own_order(self) -> int:
+    def next_order(self) -> int:
         """A number above the order of every node so far, and below that of every later one."""
         return next(self._order)
 
-    def _own(self, tensor: Tensor, value: Value) -> None:
+    def own(self, tensor: Tensor, value: Value) -> None:
         with private.without_torch_function():
             storage = Storage(self.scope, tensor, Meta.of(tensor), tensor.storage_offset(), value)
             self._storages[private.storage_identity(tensor)] = storage
-        self._aliases[id(tensor)] = Alias(tensor, storage)
+        self.aliases[id(tensor)] = Alias(tensor, storage)
 
-    def _strided_chain(self, storage: Storage, tensor: Tensor) -> tuple[views.View, ...]:
+    def strided_chain(self, storage: Storage, tensor: Tensor) -> tuple[views.View, ...]:
         root, meta = storage.meta, Meta.of(tensor)
         with private.without_torch_function():
             offset = tensor.storage_offset() - storage.offset
@@ -308,7 +289,7 @@ class Recorder(private.TorchDispatchMode):
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: Sequence[Any], binds: Any = ()
     ) -> tuple[Node, list[Any]]:
         """`emit`, from traced tensors to traced tensors."""
-        node = self.emit(target, *self._values((args, kwargs)), results, binds)
+        node = self.emit(target, *self.values((args, kwargs)), results, binds)
         return node, [self.holding(item) if isinstance(item, Value) else item for item in node.results]
 
     def require(self, condition: Any, error: type[BaseException], text: str) -> None:
@@ -318,7 +299,7 @@ class Recorder(private.TorchDispatchMode):
                 condition = self.read(condition.all() if condition.dim() else condition)
         self.scope.effects.append(self.emit(Require(error, text), (condition,), {}, []))
 
-    def _assume(self, condition: torch.SymBool) -> None:
+    def assume(self, condition: torch.SymBool) -> None:
         target = Require(RuntimeError, "a size or number that comes from data does not fit this operation", True)
         self.scope.effects.append(self.emit(target, (condition,), {}, []))
 
@@ -331,238 +312,8 @@ class Recorder(private.TorchDispatchMode):
     def _emit_one(self, op: Any, args: tuple[Any, ...], meta: Meta) -> Value:
         return self.emit(op, args, {}, [meta]).results[0]
 
-    def _values(self, arguments: Any) -> Any:
+    def values(self, arguments: Any) -> Any:
         return mapped(lambda item: self.read(item) if isinstance(item, Tensor) else settled(item), arguments)
-
-    # ---- dispatch
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._paused or func in _QUERIES or func.namespace == "profiler":
-            return func(*args, **kwargs)
-        if any(kind not in _PLAIN_TYPES for kind in types):
-            return NotImplemented
-        with unobserved(), private.without_torch_function(), self.at(self.line()):
-            if func is aten.lift_fresh.default and not isinstance(args[0], private.FakeTensor):
-                return self._constant(args[0])
-            self._tape_numbers.append(private.next_backward_node_number())
-            self._tape_lines.append(self.fixed_line)
-            return self._dispatch(func, *mapped(self._adopt_late, (args, kwargs)))
-
-    def _adopt_late(self, item: Any) -> Any:
-        if not isinstance(item, Tensor):
-            return item
-        self.differentiating |= item.requires_grad
-        with self:
-            adopted = self.adopt(item)
-        if adopted is not item and item.requires_grad and torch.is_grad_enabled():
-            raise self.refusal("a tensor that needs a gradient reached an op in a way that tracing cannot follow")
-        return adopted
-
-    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if schemas.is_expanded(op):
-            with self:
-                return op.decompose(*args, **kwargs)
-        if op is aten.native_batch_norm.default and args[5] and args[3] is not None:
-            op = aten._native_batch_norm_legit.default  # the same, with a schema that admits to its writes
-        if torch.Tag.inplace_view in op.tags:
-            return self._view_in_place(op, args, kwargs)
-        if op._schema.is_mutable:
-            return self._mutate(op, args, kwargs)
-        if views.is_view(op):
-            return self._view(op, args, kwargs)
-        return self._compute(op, args, kwargs)
-
-    def _infer(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, set[Any]]:
-        """Runs an op on fake tensors. Also gives the symbols that it made up for what depends on data."""
-        fresh = self.symbols.pending_fresh_unbacked_symbols
-        fresh.clear()
-        assumed: list[torch.SymBool] = []
-        with self.symbols.collecting(assumed):
-            result = op(*self._on_one_device(op, args), **kwargs)
-        self.symbols.in_use |= bool(fresh)
-        for condition in assumed:
-            if not symbols_in([condition]) & set(fresh):
-                self._assume(condition)
-        return result, set(fresh)
-
-    def _on_one_device(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Mixed devices are for the verifier to judge, so that there is one rule and one message."""
-        devices = [item.device for item in leaves(args) if isinstance(item, Tensor)]
-        if len(set(devices)) < 2 or op is aten.copy.default:
-            return args
-        device = next((device for device in devices if device.type != "cpu"), devices[0])
-
-        def moved(item: Any) -> Any:
-            if isinstance(item, Tensor) and item.device != device:
-                return self.fake(replace(Meta.of(item), device=device))
-            return item
-
-        return mapped(moved, args)
-
-    def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, fresh = self._infer(op, args, kwargs)
-        items = list(leaves(result))
-        if items and not any(isinstance(item, (Tensor, *SYMBOLIC)) for item in items) and result is not None:
-            return result  # known without the data
-        if any(isinstance(item, Tensor) and item.layout != torch.strided for item in items):
-            raise self.refusal(f"{op.overloadpacket.__name__} makes a tensor of a layout that cannot be compiled")
-        metas = [Meta.of(item) if isinstance(item, Tensor) else item for item in items if result is not None]
-        if any(isinstance(meta, Meta) and len(meta.shape) > limits.RANK for meta in metas):
-            raise self.refusal(f"a tensor has more than {limits.RANK} dimensions")
-        if self._is_copy(op, args, metas):
-            self._own(result, self.read(args[1] if op is aten.copy.default else args[0]))
-            return result
-        operands = [item for item in leaves((args, kwargs)) if isinstance(item, Tensor)]
-        if op.overloadpacket in _FILLS and not isinstance(args[-1] if len(args) > 1 else None, Tensor):
-            fill = args[-1] if _FILLS[op.overloadpacket] is None else _FILLS[op.overloadpacket]
-            op, args, kwargs = _full(metas[0], fill)
-        produced = symbols_in(leaves([meta.shape if isinstance(meta, Meta) else meta for meta in metas]))
-        node = self.emit(op, *self._values((args, kwargs)), metas, fresh & produced)
-        if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
-            self.scope.effects.append(node)
-        values = iter(node.results)
-
-        def owned(item: Any) -> Any:
-            value = next(values, None)
-            if isinstance(item, Tensor):
-                item = self.fake(Meta.of(item)) if any(item is operand for operand in operands) else item
-                self._own(item, value)  # type: ignore[arg-type]
-            return item
-
-        return mapped(owned, result)
-
-    @staticmethod
-    def _is_copy(op: Any, args: tuple[Any, ...], results: list[Any]) -> bool:
-        if op not in (aten.clone.default, aten._to_copy.default, aten.copy.default, aten.lift_fresh_copy.default):
-            return False
-        source, result = args[1] if op is aten.copy.default else args[0], results[0]
-        if not isinstance(source, Tensor) or (source.dtype, source.device) != (result.dtype, result.device):
-            return False
-        return same_extents(source.shape, result.shape) and Meta.of(source).memory_order() == result.memory_order()
-
-    def _constant(self, real: Tensor) -> Tensor:
-        with private.on_real_tensors():
-            kept = real.clone()
-            number = kept.item() if kept.numel() == 1 and not kept.is_meta else None
-        meta = Meta.of(real)
-        tensor = aten.lift_fresh.default(real) if number is not None else self.fake(meta)
-        call = (Constant(kept), (), {}) if number is None else _full(meta, number)
-        value = self.emit(*call, [meta]).results[0]
-        self._own(tensor, value)
-        return tensor
-
-    def _view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parent = self.alias(args[0])
-        result, fresh = self._infer(op, args, kwargs)
-        tensors = list(leaves(result))
-        if op in views.IDENTITIES:
-            chains = [parent.chain]
-        elif op is aten.as_strided.default:
-            chains = [self._strided_chain(parent.storage, result)]
-        else:
-            rest = mapped(settled, schemas.positional(op, args, kwargs)[1:])
-            chains = [(*parent.chain, step) for step in views.steps(op, rest, [Meta.of(item) for item in tensors])]
-        for tensor, chain in zip(tensors, chains, strict=True):
-            alias = self._aliases[id(tensor)] = Alias(tensor, parent.storage, chain)
-            if chain is parent.chain:
-                alias.value, alias.writes = parent.value, parent.writes
-            elif len(chain) == len(parent.chain) + 1 and op is not aten.as_strided.default:
-                step = chain[-1]
-                binds = fresh & symbols_in(step.meta.shape)
-                node = self.emit(step.op, (self.read(args[0]), *step.args), {}, [step.meta], binds)
-                alias.value, alias.writes = node.results[0], parent.storage.writes
-                if any(map(is_unbacked, step.args)) and schemas.has_effect(node):
-                    self.scope.effects.append(node)
-        return result
-
-    def _view_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        tensor, twin = args[0], schemas.functional_twin(op)
-        if op is aten.detach_.default:
-            return tensor
-        if any(entry.tensor is tensor for entry in self.scope.inputs):
-            raise self.refusal(
-                f"{op.overloadpacket.__name__} changes the shape or strides of an input in place",
-                "Assign the result of the op without the underscore.",
-            )
-        if twin is not None and views.is_view(twin):
-            alias = self.alias(self._view(twin, args, kwargs))
-            op(*args, **kwargs)
-            self._aliases[id(tensor)] = replace(alias, tensor=tensor)
-        elif op.overloadpacket in (aten.resize_, aten.resize_as_):
-            self._resize(op, args, kwargs)
-        else:
-            raise self.refusal(f"{op.overloadpacket.__name__} cannot be compiled: it swaps a tensor's memory")
-        return tensor
-
-    def _resize(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tensor = args[0]
-        before, storage = Meta.of(tensor), self.alias(tensor).storage
-        was_empty = tensor.numel() == 0
-        op(*args, **kwargs)
-        after = Meta.of(tensor)
-        if was_empty:
-            self._own(tensor, self.emit(*_full(after, 0), [after]).results[0])
-        elif not same_extents(before.shape, after.shape):
-            self._aliases[id(tensor)] = Alias(tensor, storage, self._strided_chain(storage, tensor))
-
-    def _mutate(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments, names = schemas.named(op, args, kwargs), schemas.written_names(op)
-        written = [item for item in leaves([arguments.get(name) for name in names]) if item is not None]
-        check_writable(op, written, [item for item in leaves((args, kwargs)) if isinstance(item, Tensor)])
-        before = [Meta.of(tensor) for tensor in written]
-        twin = schemas.functional_twin(op)
-        if op is aten._native_batch_norm_legit.default:
-            *returned, mean, variance = self._compute(aten._native_batch_norm_legit_functional.default, args, kwargs)
-            result, values = tuple(returned), [self.read(mean), self.read(variance)]
-        elif twin is not None:
-            computed = self._dispatch(twin, args, {key: item for key, item in kwargs.items() if key not in names})
-            values = [self.read(item) for item in leaves(computed)]
-            self._check_in_place(op, args, kwargs, written, values)
-            result = self._returned(op, arguments)
-        else:
-            result, values = self._mutate_copies(op, args, kwargs, written)
-        for tensor, meta, value in zip(written, before, values, strict=True):
-            if same_extents(meta.shape, tensor.shape):
-                self.write(tensor, value)
-            elif any(entry.storage is self.alias(tensor).storage for entry in self.scope.inputs):
-                raise self.refusal("out= resizes an input", "Give it the result's shape before the call.")
-            else:
-                self._own(tensor, value)
-                self.write(tensor, value)
-        return result
-
-    def _check_in_place(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor], values: list[Value]
-    ) -> None:
-        for tensor, value in zip(written, values, strict=True):
-            if op is not aten.copy_.default and not torch.can_cast(value.meta.dtype, tensor.dtype):
-                raise RuntimeError(f"result type {value.meta.dtype} can't be cast to the output type {tensor.dtype}")
-        self._infer(op, args, kwargs)
-        for tensor, value in zip(written, values, strict=True):
-            if len(value.meta.shape) != tensor.dim() or any(
-                private.guard_or_false(a != b) for a, b in zip(value.meta.shape, tensor.shape, strict=True)
-            ):
-                raise RuntimeError(
-                    f"output with shape {list(tensor.shape)} doesn't match the broadcast shape {list(value.meta.shape)}"
-                )
-
-    @staticmethod
-    def _returned(op: Any, arguments: dict[str, Any]) -> Any:
-        returned = [arguments[name] for name in schemas.written_names(op)][: len(op._schema.returns)]
-        return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
-
-    def _mutate_copies(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
-    ) -> tuple[Any, list[Value]]:
-        operands = self._values((args, kwargs))
-        result, _ = self._infer(op, args, kwargs)
-        own = [item for item in leaves(result) if isinstance(item, Tensor) and all(item is not w for w in written)]
-        node = self.emit(schemas.on_copies(op), *operands, [Meta.of(tensor).dense() for tensor in (*own, *written)])
-        self.scope.effects.append(node)
-        for tensor, value in zip(own, node.results, strict=False):
-            self._own(tensor, value)
-        return result, node.results[len(own) :]
 
 
 class _Writable(torch.autograd.Function):
@@ -577,10 +328,6 @@ class _Writable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return gradient, None
-
-
-def _full(meta: Meta, fill: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    return aten.full.default, (list(meta.shape), fill), {"dtype": meta.dtype, "device": meta.device}
 
 
 def requires_grad(tensor: Tensor) -> bool:

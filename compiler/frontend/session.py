@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from kcompile.errors import CompileError, Line
+from kcompile.errors import CompileError
 from kcompile.frontend import private
 from kcompile.frontend.recorder import Recorder
-from kcompile.frontend.user_code import user_line
+from kcompile.frontend.user_code import line_of
 
 if TYPE_CHECKING:
     from kcompile.frontend.inputs import Inputs
@@ -46,10 +46,11 @@ class Session:
         self.deferred: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         # By a tensor's id: the tensor, and the others that it is, each on a condition. A branch can hand one on.
         self.identities: dict[int, tuple[Any, list[tuple[Any, Any]]]] = {}
+        self.decide: Callable[[Any], bool] | None = None  # answers a test on data that no hook saw
+        self.met_bare_test = False
         self.try_depth = 0
         self.is_testing = False
         self.is_wording_an_error = False
-        self._deliberate: list[tuple[BaseException, Line | None]] = []
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -73,22 +74,16 @@ class Session:
         others = self.identities.get(id(tensor), (tensor, []))[1]
         return [(True, tensor), *((a & b, origin) for a, other in others for b, origin in self.origins(other))]
 
-    def deliberate(self, make: Callable[[], Any]) -> Any:
+    def worded(self, make: Callable[[], Any]) -> Any:
+        """An exception, whose message may show tensors."""
         before, self.is_wording_an_error = self.is_wording_an_error, True
         try:
-            error = make()
+            return make()
         finally:
             self.is_wording_an_error = before
-        error = error() if isinstance(error, type) and issubclass(error, BaseException) else error
-        self._deliberate.append((error, user_line()))
-        return error
-
-    def is_deliberate(self, error: BaseException) -> bool:
-        """Whether the program raised this itself, with `raise` or `assert`."""
-        return any(error is raised for raised, _ in self._deliberate)
 
     def raise_unless(self, condition: Any, error: BaseException) -> None:
-        with self.recorder.at(next(line for raised, line in self._deliberate if raised is error)):
+        with self.recorder.at(line_of(error)):
             if self.try_depth:
                 raise self.recorder.refusal(
                     "this error depends on tensor values, and a compiled `try` could not catch it",

@@ -6,6 +6,7 @@ import __future__
 import ast
 import dis
 import linecache
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
@@ -19,6 +20,8 @@ _OPERATORS = ("BINARY_OP", "COMPARE_OP", "IS_OP", "CONTAINS_OP", "UNARY_NEGATIVE
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, str | None] | None:
     """The definition, and the class that it is in. None if there is no source, or the file has changed since."""
     lines = linecache.getlines(code.co_filename, namespace)
+    if not lines and code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
+        lines = [sys.orig_argv[sys.orig_argv.index("-c") + 1]]
     for definition, owner in _definitions("".join(lines)).get((code.co_name, code.co_firstlineno), []):
         assertions = [node for node in ast.walk(definition) if isinstance(node, ast.Assert)]
         # pytest rewrites assertions as it imports, so those lines never match.

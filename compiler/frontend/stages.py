@@ -53,7 +53,7 @@ class Stage:
         self.saved: list[Value] = []
         self.numbers: list[Output] = []  # symbols from data, which the backward pass is told
         self.assumed: list[Any] = []  # the guards on symbols that the caller has checked
-        self._boundary = recorder.own_order()
+        self._boundary = recorder.next_order()
         self._derivatives: dict[tuple[Mask, bool], _Derivative] = {}
         self._programs: dict[Any, Any] = {}
 
@@ -216,7 +216,7 @@ class Stage:
     # ---- running
 
     def on_tape(self, *inputs: Any) -> tuple[Any, ...]:
-        return _Step.apply(self, *inputs)
+        return _apply_step(self, *inputs)
 
     def under_transforms(self, *inputs: Any) -> tuple[Any, ...]:
         return _TransformedStep.apply(self, *inputs)[: len(self.metas)]
@@ -226,7 +226,7 @@ class Stage:
         ctx.save_for_backward(*[both[position] for position, _ in self._saved_from])
         ctx.set_materialize_grads(False)
         ctx.stage, ctx.inputs, ctx.numbers = self, inputs, outputs[len(outputs) - len(self.numbers) :]
-        ctx.versions = [_version(item) for item in inputs]
+        ctx.versions = _versions(inputs)
 
     def gradients(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         saved = ctx.saved_tensors
@@ -234,7 +234,10 @@ class Stage:
         if not private.backward_keeps_graph():
             ctx.inputs = None
         given = tuple(item is not None and mask for item, mask in zip(cotangents, self.on_tape_mask, strict=False))
-        seeds = [item.to_dense() for item in selected(cotangents[: len(given)], given)]
+        seeds = [
+            item if item.layout is torch.strided else item.to_dense()
+            for item in selected(cotangents[: len(given)], given)
+        ]
         if not seeds:
             return [None] * len(self.differentiable)
         if any(map(private.is_legacy_batched, seeds)):
@@ -256,22 +259,18 @@ class Stage:
         return spread(found, reached)
 
 
-def _version(item: Any) -> int | None:
-    return item._version if isinstance(item, Tensor) and not item.is_inference() else None
+def _versions(items: Sequence[Any]) -> list[int | None]:
+    return [item._version if isinstance(item, Tensor) and not item.is_inference() else None for item in items]
 
 
 def _unchanged(ctx: Any, inputs: tuple[Any, ...] | None, mask: Mask) -> list[Any]:
+    if not any(mask):
+        return []
     if inputs is None:
-        if not any(mask):
-            return []
-        raise RuntimeError(
-            "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
-        )
+        raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
     chosen = selected(inputs, mask)
-    if [_version(item) for item in chosen] != selected(ctx.versions, mask):
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation"
-        )
+    if _versions(chosen) != selected(ctx.versions, mask):
+        raise RuntimeError("a variable needed for gradient computation has been modified by an inplace operation")
     return chosen
 
 
@@ -292,12 +291,16 @@ class _Step(torch.autograd.Function):
         outputs = stage.forward.run(*inputs)
         stage.remember(ctx, inputs, outputs)
         results = outputs[: len(stage.metas)]
-        _mark_constant(ctx, results, stage.on_tape_mask)
+        if not all(stage.on_tape_mask):
+            _mark_constant(ctx, results, stage.on_tape_mask)
         return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         return None, *ctx.stage.gradients(ctx, cotangents)
+
+
+_apply_step = private.direct_apply(_Step)
 
 
 class _TransformedStep(torch.autograd.Function):

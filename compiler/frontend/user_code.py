@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import io
 import logging
 import os
 import sys
 import sysconfig
+import traceback
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -71,6 +73,22 @@ def user_line() -> Line | None:
             return Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
         frame = frame.f_back
     return None
+
+
+def line_of(error: BaseException) -> Line | None:
+    """The innermost line of the user's code that an exception passed through."""
+    lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if author_of(line.file) is Author.USER), None)
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether the program raised this itself, with `raise` or `assert`."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or author_of(last.tb_frame.f_code.co_filename) is Author.MACHINERY:
+        return False
+    return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 class unobserved:

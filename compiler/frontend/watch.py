@@ -37,6 +37,7 @@ from kcompile.frontend import names, private
 from kcompile.frontend.generated import Source
 from kcompile.frontend.history import History, number_key
 from kcompile.frontend.rewrite import rewritten
+from kcompile.frontend.sourceless import redirected
 from kcompile.frontend.state import SEQUENCES, Holder, is_bookkeeping
 from kcompile.frontend.symbols import Symbols
 from kcompile.frontend.user_code import Author, author_of, is_library_module, is_opaque, user_line
@@ -89,13 +90,13 @@ class Watch:
         self.tensors: dict[int, tuple[Place, torch.Tensor]] = {}
         self.holders: list[tuple[Holder, dict[Any, Any]]] = []
         self.variables: dict[int, str] = {}
-        self.sourceless: set[CodeType] = set()
+        self.sourceless: set[str] = set()  # the files of code that could not be rewritten
         self._history, self._symbols, self._on_spec = history, symbols, on_spec
         self._kept: list[Any] = []  # so that no id in `variables` is used again
         self._attributes: set[str] = set(_CALLED_IMPLICITLY)
         self._inspected: set[str] = set()
         self._waiting: dict[Any, list[Callable[[], None]]] = defaultdict(list)
-        self._entered: set[CodeType] = set()
+        self._entered: dict[CodeType, set[int]] = {}  # with the ids of the globals that it ran in
         self._original_code: dict[FunctionType, CodeType] = {}
         self._is_importing = False
         self._undo: list[Callable[[], None]] = []
@@ -113,7 +114,7 @@ class Watch:
         if code.co_name == "_find_and_load":
             return self._importing(frame)
         namespace = frame.f_globals if author is Author.USER else None
-        if code not in self._entered or not (namespace is None or id(namespace) in self._namespaces):
+        if id(namespace) not in self._entered.get(code, ()):
             with private.without_torch_function():
                 self._enter(code, namespace)
         return None
@@ -133,7 +134,7 @@ class Watch:
         return on_event
 
     def _enter(self, code: CodeType, namespace: dict[str, Any] | None) -> None:
-        self._entered.add(code)
+        self._entered.setdefault(code, set()).add(id(namespace))
         self._wake(code)
         self._use_attributes(names.attributes(code))
         if namespace is None:
@@ -175,11 +176,6 @@ class Watch:
                     details=["Use torch's random ops, or draw outside and pass the result in."],
                 )
             )
-
-    @property
-    def tests_types_without_hooks(self) -> bool:
-        """Whether code that could not be rewritten may ask a number for its type."""
-        return any({"isinstance", "type"} & set(code.co_names) for code in self.sourceless & self._entered)
 
     def inspect(self, container: Any) -> None:
         """Guards the contents of a list that was taken to be only appended to."""
@@ -333,10 +329,10 @@ class Watch:
         if function in self._original_code:
             return
         if (new := rewritten(function)) is None:
-            self.sourceless.add(code)
-        else:
-            function.__code__, self._original_code[function] = new, code
-            self._undo.append(lambda: setattr(function, "__code__", code))
+            self.sourceless.add(code.co_filename)
+            new = redirected(code, function.__globals__)
+        function.__code__, self._original_code[function] = new, code
+        self._undo.append(lambda: setattr(function, "__code__", code))
 
     def _closure(self, function: FunctionType, place: Place) -> None:
         variable = place.expression

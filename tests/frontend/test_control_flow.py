@@ -205,6 +205,37 @@ def test_an_untaken_branch_contributes_no_nan():
     torch.testing.assert_close(torch.vmap(torch.func.grad(kcompile.compile(root)))(batch), expected)
 
 
+WITHOUT_SOURCE = """
+import math
+
+def clip(x, index):
+    assert x.isfinite().all(), "not finite"
+    x += 1
+    if x.sum() > 10 and x.max().item() > 20:
+        return x[:2] / math.sqrt(len(x))
+    elif x.min() < 0:
+        x = -x
+    return x.new_zeros(int(index.max()) + 1).index_add(0, index, x)
+
+def halve(x):
+    while x.max() > 1:
+        x = x / 2
+    return x
+"""
+
+
+def test_branches_need_no_source_but_loops_do():
+    exec(WITHOUT_SOURCE, namespace := {})
+    compiled = kcompile.compile(namespace["clip"], strict=True)
+    for x in (*SAMPLES, torch.randn(5), torch.randn(6), torch.randn(7)):
+        assert_same(namespace["clip"], compiled, x, torch.arange(len(x)) % 3, target="cpu")
+    assert kcompile.compilations(compiled) == 2
+    with pytest.raises(AssertionError, match="not finite"):
+        compiled(POSITIVE / 0, torch.arange(4))
+    with pytest.raises(kcompile.CompileError, match="needs the function's source"):
+        kcompile.compile(namespace["halve"])(POSITIVE)
+
+
 def test_a_branch_writes_to_an_input_and_its_views(target):
     def clip(x, log):
         if x.norm() > 3.5:
