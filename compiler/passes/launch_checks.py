@@ -17,6 +17,8 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import DiagnosticException
+from xdsl.utils.exceptions import VerifyException
 
 from kcompile.dialects import host, launches
 from kcompile.host.kernels import raises
@@ -59,4 +61,5 @@ class VerifyLaunchChecks(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for inner in op.walk():
             if isinstance(inner, _CHECKED) and not isinstance(inner.next_op, launches.CheckOp):
-                inner.emit_error(f"{inner.name} is not followed by host.check")
+                complaint = f"{inner.name} is not followed by host.check"
+                inner.emit_error(complaint, VerifyException(complaint))
