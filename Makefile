@@ -47,3 +47,8 @@ gpu-check:
 	cd build/linked/kcompile && ln -s ../../../compiler/* ../../../dialects ../../../backends .
 	python=$(BIN)/python; $$python -c 'import torch; assert torch.version.cuda' 2>/dev/null || python=$(PYTHON); \
 	PYTHONPATH="$(CURDIR)/build/linked:$(CURDIR)/examples" $$python tests/gpu_check.py
+
+# For example: make conformance ARGS="gather scatter --samples 50 --grad"
+.PHONY: conformance
+conformance: $(READY)
+	$(BIN)/python tests/conformance.py $(or $(ARGS),--page docs/ops.md)
