@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import ArrayAttr, IntAttr, NoneAttr, StringAttr, UnitAttr
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, NoneType, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -60,7 +60,7 @@ class NestOp(KernelOp):
     tensors = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
     combiners = prop_def(ArrayAttr[StringAttr])
-    starts = prop_def(ArrayAttr[NumberAttr | NoneAttr | UnitAttr])
+    starts = prop_def(ArrayAttr[NumberAttr | NoneType | UnitAttr])
     """A unit stands for the next operand."""
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
@@ -74,7 +74,7 @@ class NestOp(KernelOp):
         body: Block,
     ) -> Self:
         starts = [
-            UnitAttr() if isinstance(init, SSAValue) else NoneAttr() if init is None else NumberAttr(init)
+            UnitAttr() if isinstance(init, SSAValue) else NoneType() if init is None else NumberAttr(init)
             for init in inits
         ]
         return cls.create(

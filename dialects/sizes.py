@@ -124,7 +124,7 @@ class Slot(Atom):
         return cls.interned((position,), position=position, order=(1, position, ""))
 
     def __str__(self) -> str:
-        return f"${self.position}"
+        return f"operand({self.position})"
 
 
 class _Binary(Atom):

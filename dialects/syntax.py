@@ -60,12 +60,16 @@ def parse_size(parser: AttrParser, operands: list[SSAValue] | None = None) -> Si
                 operands.append(value)
             return Slot(operands.index(value))
         name = parser.parse_identifier()
-        if name not in _FUNCTIONS:
+        if name not in (*_FUNCTIONS, "operand") or not parser.parse_optional_punctuation("("):
             return Symbol(name)
-        with parser.in_parens():
-            left = parse_size(parser, operands)
-            parser.parse_punctuation(",")
-            right = parse_size(parser, operands)
+        if name == "operand":
+            position = parser.parse_integer(allow_boolean=False, allow_negative=False)
+            parser.parse_punctuation(")")
+            return Slot(position)
+        left = parse_size(parser, operands)
+        parser.parse_punctuation(",")
+        right = parse_size(parser, operands)
+        parser.parse_punctuation(")")
         if name in ("div", "mod") and isinstance(right, int) and right <= 0:
             parser.raise_error("a divisor must be positive")
         return _FUNCTIONS[name](left, right)
@@ -91,7 +95,7 @@ def print_size(printer: Printer, size: Size, operands: Sequence[SSAValue] | None
     if operands is None:
         printer.print_string(text)
         return
-    for position, piece in enumerate(re.split(r"\$(\d+)", text)):
+    for position, piece in enumerate(re.split(r"\boperand\((\d+)\)", text)):
         if position % 2:
             printer.print_ssa_value(operands[int(piece)])
         else:

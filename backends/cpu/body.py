@@ -239,6 +239,9 @@ class Body(Accesses):
                 self.write_interleaved([dict(stores)[member] for member in group])
             elif store.place.step == 1:
                 self.write(store)
+            elif store.place.step == 0 and store.combiner != "set" and store.mask is None:
+                value = self.across_lanes(store.combiner, self.splat(store.value, self.lanes))
+                self.write(store._replace(value=value))
             elif rows and (apart := distance(rows[-1][0], op)) is not None and 0 <= apart <= WIDEST_ROW:
                 rows[-1][1].append((apart, store))
             else:

@@ -62,7 +62,7 @@ class Prefetcher:
         yield from self.streams(variable, roots)
 
     def streams(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
-        """The processor's own prefetching stops at the end of each page. Column sums run 1.8 times as fast with this."""
+        """The processor's own prefetching stops at each page's end. This makes column sums 1.8 times as fast."""
         nodes = walk(*roots)
         if self.inside.get(variable) or any(isinstance(node, Fold) for node in nodes):
             return

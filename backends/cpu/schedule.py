@@ -30,6 +30,8 @@ from kcompile.nests.writer import Tuning, write_nest
 # Loops this short are always unrolled; up to the second length, if that comes out cheaper.
 _SHORT, _SHORTISH = 4, 9
 _MOST_UNROLLED_NODES = 1500
+# With this share of its lanes in use, a nest is not tried in other shapes.
+_GOOD_ENOUGH = 0.6
 # Kept rows live on the stack, and should stay in the second-level cache.
 _KEPT_BYTES = 256 << 10
 _WORTH_KEEPING = 5
@@ -51,22 +53,33 @@ class ScheduleCpu(ModulePass):
             if not runs_on(kernel, "cpu"):
                 continue
             if isinstance(kernel, loops.NestOp):
-                candidates = [_written(nest, hints) for nest in _shapes(read_nest(kernel), hints)]
-                costs = [vectorising.choose_lanes(candidate, hints, width) for candidate in candidates]
-                Rewriter.replace_op(kernel, candidates.pop(costs.index(min(costs))))
-                for rejected in candidates:
-                    rejected.erase()
-                assert isinstance(scheduled := launch.kernel, loops.NestOp)
-                sharing.share_nest(scheduled, hints, min(costs))
+                scheduled, cost = _cheapest(read_nest(kernel), hints, width)
+                Rewriter.replace_op(kernel, scheduled)
+                sharing.share_nest(scheduled, hints, cost)
             elif isinstance(kernel, loops.GroupOp):
                 sharing.share_sort(kernel)
             elif isinstance(kernel, ProcedureOp):
                 procedures.schedule(kernel)
 
 
+def _cheapest(nest: Nest, hints: Mapping[str, int], vector_bytes: int) -> tuple[loops.NestOp, float]:
+    tried: list[tuple[loops.NestOp, float]] = []
+    for shaped in _shapes(nest, hints):
+        op = _written(shaped, hints)
+        cost, speed_up = vectorising.choose_lanes(op, hints, vector_bytes)
+        tried.append((op, cost))
+        if speed_up >= _GOOD_ENOUGH * vector_bytes / 4:
+            break
+    best, *others = sorted(tried, key=lambda pair: pair[1])
+    for op, _ in others:
+        op.erase()
+    return best
+
+
 def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     """The ways to shape the loops that are worth costing."""
     transforms.split_at_masks(nest, thinnest=8)
+    transforms.rewrite_folds(nest, transforms.merged_fold)
     _merge_loops(nest)
     extents = [loop.extent for update in nest.updates for loop in update.loops]
     extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]
@@ -119,6 +132,8 @@ def _neighbours(nest: Nest) -> Iterator[tuple[Var, Var, list[Update]]]:
     for outer, inner in dict.fromkeys(
         pair for update in updates for pair in zip(update.loops, update.loops[1:], strict=False)
     ):
+        if inner.extent == 0:
+            continue
         users = [update for update in updates if outer in update.loops or inner in update.loops]
         if all((outer, inner) in zip(update.loops, update.loops[1:], strict=False) for update in users):
             if not any(transforms.scanned(update) & {outer, inner} for update in users):
@@ -135,15 +150,11 @@ def _merge_loops(nest: Nest) -> None:
     """Merges loops that appear only as `outer * extent + inner`."""
     for outer, inner, users in _neighbours(nest):
         stored = [r.type.offset(update.coordinates) for r in nest.results for update in r.updates if update in users]
-        for size in (*stored, *transforms.expressions(users)):
-            steps = sizes.slope(size, outer), sizes.slope(size, inner)
-            if steps[1] is None or steps[0] != steps[1] * inner.extent:
-                break
-        else:
-            if not any(isinstance(node, Fold) and node.variable in (outer, inner) for node in nest.nodes()):
-                _merge(nest, outer, inner)
-                _merge_loops(nest)
-                return
+        shadows = any(isinstance(node, Fold) and node.variable in (outer, inner) for node in nest.nodes())
+        if not shadows and transforms.walk_as_one((*stored, *transforms.expressions(users)), outer, inner):
+            _merge(nest, outer, inner)
+            _merge_loops(nest)
+            return
 
 
 def _merge_outer_loops(nest: Nest, hints: Mapping[str, int]) -> None:

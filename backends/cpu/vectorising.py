@@ -31,12 +31,13 @@ class _Plan(NamedTuple):
     lanes: dict[Operation, int]
 
 
-def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int) -> float:
-    """Marks the loops, and returns about how many instructions the nest then takes."""
-    plan = _Chooser(hints, vector_bytes).block(nest.body.block, 1)
+def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int) -> tuple[float, float]:
+    """Marks the loops. Returns about how many instructions the nest then takes, and how many times fewer that is."""
+    chooser = _Chooser(hints, vector_bytes)
+    plan = chooser.block(nest.body.block, 1)
     for loop, lanes in plan.lanes.items():
         marks.set_lanes(loop, lanes)
-    return plan.cost
+    return plan.cost, chooser.without_lanes(nest.body.block) / max(plan.cost, 1)
 
 
 def _power_of_two(count: float) -> int:
@@ -71,6 +72,14 @@ class _Chooser:
             else:
                 cost += self.scalar(op)
         return _Plan(cost * runs, lanes)
+
+    def without_lanes(self, block: Block) -> float:
+        return sum(
+            self.trips(op) * (self.without_lanes(op.body.block) + _LOOP)
+            if isinstance(op, loops.LoopOp)
+            else self.scalar(op)
+            for op in block.ops
+        )
 
     def scalar(self, op: Operation) -> float:
         if isinstance(op, scalars.ApplyOp):
@@ -184,6 +193,9 @@ class _Lanes:
             return math.inf
         assert op.parent is not None
         beside = [other for other in op.parent.ops if isinstance(other, loops.UpdateOp)]
-        if step == 1 or (step == 0 and op.combiner != "set" and (op.mask is None or op.offset == 0)):
+        if step == 0 and op.combiner != "set" and (op.mask is None or op.offset == 0):
+            stays_in_registers = not any(self.loop.is_ancestor(index.owner) for index in op.indices)
+            return 3 * registers + (0 if stays_in_registers else 3 * math.log2(self.lanes))
+        if step == 1:
             return self.chooser.scalar(op) * registers
         return 3 * registers if interleaved(op, beside, step) else _SCATTER * self.lanes

@@ -215,6 +215,28 @@ def rewrite_folds(nest: Nest, change: Callable[[Fold], Node | None]) -> None:
     rewrite_nest(nest, lambda update: [(rewrite, update.loops)])
 
 
+def walk_as_one(found: Iterable[Size], outer: Var, inner: Var) -> bool:
+    """Whether two loops appear in the expressions only as `outer * extent + inner`."""
+    steps = ((sizes.slope(size, outer), sizes.slope(size, inner)) for size in found)
+    return all(short is not None and long == short * inner.extent for long, short in steps)
+
+
+def merged_fold(fold: Fold) -> Node | None:
+    """A fold right around another as one fold, if they walk memory as one."""
+    inner = fold.value
+    if not isinstance(inner, Fold) or inner.combiner != fold.combiner or fold.is_ragged or inner.is_ragged:
+        return None
+    if inner.variable is fold.variable or any(isinstance(node, Fold) for node in walk(inner.value)):
+        return None
+    if not walk_as_one(expressions([Update((), (), inner.value)]), fold.variable, inner.variable):
+        return None
+    length = inner.variable.extent
+    both = first_variable(fold.variable.extent * length, fold.free)
+    return build.fold(
+        fold.combiner, both, Rewrite({fold.variable: both // length, inner.variable: both % length})(inner.value)
+    )
+
+
 def unrolled_fold(fold: Fold) -> Node | None:
     """The fold as straight-line code, or None where that would lose a check."""
     assert isinstance(fold.variable.extent, int) and not fold.is_ragged

@@ -18,7 +18,7 @@ from xdsl.rewriter import Rewriter
 from kcompile.dialects import host, launches, loops, sizes
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.host.kernels import nests_in
-from kcompile.nests import transforms
+from kcompile.nests import patches, transforms
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite, element_of
@@ -66,6 +66,9 @@ def _look_through(nest: Nest, views: dict[SSAValue, Update], rewrite: Rewrite) -
             elif isinstance(read := source.value, Read) and read.coordinates == source.coordinates:
                 if type_of(read.tensor).shape == result.type.shape and read.mask is TRUE:
                     result.init, changed = read.tensor, True
+    for target, result in enumerate(nest.results):
+        if mapped := patches.as_map(result):
+            nest.results[target], changed = mapped, True
     if any(tensor in views for tensor in nest.tensors_read()):
         transforms.rewrite_nest(nest, lambda update: [(rewrite, update.loops)])
         changed = True

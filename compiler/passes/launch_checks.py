@@ -17,7 +17,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 from xdsl.passes import ModulePass
-from xdsl.utils.exceptions import DiagnosticException
 from xdsl.utils.exceptions import VerifyException
 
 from kcompile.dialects import host, launches

@@ -14,6 +14,11 @@ from kcompile.nests.rewriting import Rewrite, at_element
 from kcompile.nests.scalars import TRUE, Fold, Node, Read, Var, walk
 from kcompile.passes.fusion.stages import Stage
 
+# Past these a kernel takes in no more: LLVM's time grows faster than its input, and registers run out.
+_MOST_NODES = 2000
+_MOST_RESULTS = 12
+_MOST_OPERANDS = 96
+
 
 class Site(NamedTuple):
     """Where a node stands: in these loops of an update, and inside these folds."""
@@ -31,6 +36,8 @@ class Group:
     """Shared by the groups of a block: who reads each tensor."""
     reason: str | None = None
     is_closed: bool = False
+    is_pinned: bool = False
+    """Whether it depends on something that has been placed, and so cannot run before that."""
     nest: Nest = field(default_factory=lambda: Nest([]))
     values: list[SSAValue] = field(default_factory=list)
     sources: int = 0
@@ -44,8 +51,12 @@ class Group:
         return next((update.loops[0] for update in self.nest.updates if update.loops), None)
 
     @property
-    def size(self) -> int:
-        return len(self._seen)
+    def is_long(self) -> bool:
+        return len(self._seen) > _MOST_NODES or len(self.reads) > _MOST_OPERANDS
+
+    @property
+    def is_full(self) -> bool:
+        return self.is_long or len(self.values) >= _MOST_RESULTS
 
     def add(self, stage: Stage, updates: list[Update]) -> None:
         if not self.values and not self.nest.checks:

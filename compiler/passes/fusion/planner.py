@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import math
-
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.dialects import host, launches, loops, sizes
-from kcompile.dialects.types import TensorType, type_of
+from kcompile.dialects.types import TensorType
 from kcompile.host.kernels import captured, device_of, sizes_in
 from kcompile.nests import transforms
-from kcompile.nests.nest import Update
-from kcompile.nests.scalars import Fold, Read, Var
+from kcompile.nests.scalars import Fold, Read
 from kcompile.nests.writer import write_nest
 from kcompile.passes.fusion import coverage
 from kcompile.passes.fusion.costs import GATHER, Costs
 from kcompile.passes.fusion.groups import Group, Site
-from kcompile.passes.fusion.stages import Stage, Stages, order_by_offset
+from kcompile.passes.fusion.placement import Placement
+from kcompile.passes.fusion.stages import Stage, Stages
 
-# Code that inlining may copy, in nodes, for one map; and the sizes past which a kernel takes in no more. They keep
-# compile time linear and the arguments of a kernel few.
+# The code, in nodes, that inlining one map may copy. This keeps compile time linear.
 _MOST_COPIED = 600
-_MOST_NODES = 2000
-_MOST_RESULTS = 12
-_MOST_OPERANDS = 96
 # What a kernel of its own costs, so that a handful of elements is computed again rather than stored.
 _LAUNCH = 4000
 # What a vector's worth of arithmetic costs where it must run one element at a time.
 _SCALAR = 6
-# A shared outer loop shorter than this would leave threads idle.
-_FEWEST_SHARED = 256
 _PURE = host.NumberOp | host.ItemOp | launches.ViewOp
 
 
@@ -45,27 +37,15 @@ def fuse_block(block: Block, costs: Costs) -> None:
     costs.of_maps.clear()
 
 
-def _led_by(update: Update, outer: Var) -> Update:
-    """The update with `outer` split off its first loop."""
-    first = update.loops[0]
-    piece = None if first is outer else transforms.factored(update, first, first.extent // outer.extent)
-    return update if piece is None else piece[0].update(update, piece[1])
-
-
 class _Planner:
     def __init__(self, block: Block, costs: Costs) -> None:
         self.block = block
         self.costs = costs
         self.ops = list(block.ops)
         self.stages = Stages(costs)
-        self.groups: list[Group] = []
-        self.readers: dict[SSAValue, dict[Group, None]] = {}
-        self.needed: dict[SSAValue, tuple[int, str]] = {}
-        """What must exist as a value, by which position, and why."""
-        self.overwritten: dict[SSAValue, int] = {}
-        """The tensors that a result could update in place, and where."""
+        self.placement = Placement(self.stages, {op.argument for op in self.ops if isinstance(op, host.WriteOp)})
+        self.readers, self.needed = self.placement.readers, self.placement.needed
         self.symbols: set[sizes.Symbol] = set()
-        self.written = {op.argument for op in self.ops if isinstance(op, host.WriteOp)}
         function = block.parent_op()
         while function is not None and not isinstance(function, host.FuncOp):
             function = function.parent_op()
@@ -103,6 +83,12 @@ class _Planner:
         else:
             reason = f"{op.callee.data if isinstance(op, host.CallOp) else op.name} needs it as a tensor"
         self.needed.update(dict.fromkeys(captured(op), (position, reason)))
+        for result in op.results:
+            self.placement.pin_readers(result)
+        if not isinstance(op, loops.KernelOp | launches.ViewOp):
+            # Later kernels may need a number or a size from here, or rely on what it checks.
+            for group in self.placement.groups:
+                group.is_pinned = True
         return True
 
     def reads_number(self, value: SSAValue) -> bool:
@@ -111,19 +97,17 @@ class _Planner:
             use.operation.dialect_name() == "loops" for use in value.uses
         )
 
-    # ---- Inline or store ----
-
     def decide(self, stage: Stage) -> bool:
         """Returns whether anything of the stage is left in the program."""
         if stage.value is None:
-            self.store(stage, "it only checks")
+            self.placement.store(stage, "it only checks")
             return True
         groups = sorted(self.readers.get(stage.value, ()), key=lambda group: group.position)
         if not groups and stage.value not in self.needed:
             return self.keep_checks(stage, [])
         reason = self.needed[stage.value][1] if stage.value in self.needed else self.reason_to_store(stage, groups)
         if reason is not None:
-            self.store(stage, reason)
+            self.placement.store(stage, reason)
             return True
         sites = [pair for group in groups for pair in group.reads[stage.value].items()]
         for group in groups:
@@ -139,7 +123,7 @@ class _Planner:
             if not any(coverage.covers(read, site, update, check, self.never_zero) for read, site in sites)
         ]
         for check in lost:
-            self.store(self.stages.check(check, stage.position, stage.device), "it only checks")
+            self.placement.store(self.stages.check(check, stage.position, stage.device), "it only checks")
         return bool(lost)
 
     def reason_to_store(self, stage: Stage, groups: list[Group]) -> str | None:
@@ -147,13 +131,13 @@ class _Planner:
         if not stage.is_map:
             is_scatter = any(update.is_scatter for update in stage.updates)
             return f"{'a scatter' if is_scatter else 'it'} is complete only when its whole loop has run"
-        if self.blocks_update_in_place(stage, groups[-1].position):
+        if self.placement.blocks_update_in_place(stage, groups[-1].position):
             return "it reads a tensor that is then updated in place"
         cost, type = self.costs.of_maps[stage.value], stage.result.type
         if cost.folds and len(groups) == 1:
             self.put_rows_outermost(stage, groups[0])
         sites = [pair for group in groups for pair in group.reads[stage.value].items()]
-        too_long = any(group.size > _MOST_NODES or len(group.reads) > _MOST_OPERANDS for group in groups)
+        too_long = any(group.is_long for group in groups)
         if too_long or (len(sites) - 1) * cost.nodes > _MOST_COPIED * (4 if len(sites) == 2 else 1):
             return "inlining it would make the code too long"
         elements, moved = self.costs.count(type.numel), self.costs.element(type)
@@ -180,16 +164,6 @@ class _Planner:
         in_ragged = any(fold.is_ragged and fold.variable in read.free for fold in site.folds)
         return _SCALAR if in_ragged and len(site.loops) > 1 and site.loops[-1] not in read.free else 1
 
-    def blocks_update_in_place(self, stage: Stage, position: int) -> bool:
-        """Whether running the stage at `position` would cost a copy of a larger tensor that it reads."""
-        elements = sum(self.costs.iterations(update.loops) for update in stage.updates)
-        return any(
-            stage.position <= at <= position
-            and stage.sources & self.stages.bit(tensor)
-            and 2 * elements <= self.costs.count(type_of(tensor).numel)
-            for tensor, at in self.overwritten.items()
-        )
-
     def put_rows_outermost(self, stage: Stage, group: Group) -> None:
         """A softmax down a middle dimension runs that loop innermost, so that its folds run once."""
         assert stage.value is not None
@@ -210,103 +184,9 @@ class _Planner:
         ):
             group.restructure(lambda update: transforms.reloop(update, {}, order))
 
-    # ---- Which kernel ----
-
-    def store(self, stage: Stage, reason: str) -> None:
-        updates = [self.arranged(stage, update) for update in stage.updates]
-        # Scans and overwriting scatters run in an order that other stages should not be held to.
-        overwrites = stage.result is not None and stage.result.combiner == "set"
-        is_closed = any(transforms.scanned(update) or (overwrites and update.is_scatter) for update in updates)
-        group = None if is_closed else self.kernel_to_join(stage, updates)
-        if group is not None and group.outer_loop is not None:
-            updates = [_led_by(update, group.outer_loop) for update in updates]
-        elif group is None:
-            group = Group(stage.position, stage.device, self.readers, reason, is_closed)
-            self.groups.append(group)
-        group.add(stage, updates)
-        if stage.value is not None and stage.value in group.reads:
-            group.inline(stage)
-        if stage.result is not None and isinstance(init := stage.result.init, SSAValue):
-            earliest = min(self.needed.get(init, (math.inf,))[0], group.position)
-            self.needed[init] = int(earliest), "a scatter starts from it"
-            if (
-                init in self.written
-                or isinstance(init.owner, Operation)
-                or not isinstance(init.owner.parent_op(), host.FuncOp)
-            ):
-                self.overwritten[init] = group.position
-
-    def arranged(self, stage: Stage, update: Update) -> Update:
-        """The update with its loops in the order of memory, and split as the reshapes in it ask."""
-        order = update.loops
-        if transforms.scanned(update):
-            return update
-        if stage.result is not None and stage.result.combiner == "set" and not update.is_scatter:
-            order = order_by_offset(list(order), stage.result.type.offset(update.coordinates), self.costs)
-        update = transforms.reordered(update, order)
-        while factor := transforms.reshape_factor(transforms.expressions([update]), update.loops):
-            piece = transforms.factored(update, *factor)
-            assert piece is not None
-            update = piece[0].update(update, piece[1])
-        return update
-
-    def kernel_to_join(self, stage: Stage, updates: list[Update]) -> Group | None:
-        outer = {update.loops[0] if update.loops else None for update in updates}
-        readers = list(self.readers.get(stage.value, ())) if stage.value else []
-        deadline = self.needed[stage.value][0] if stage.value in self.needed else math.inf
-        init = stage.result.init if stage.result else None
-        # Groups were made from the end of the block, so this goes from the nearest to the farthest.
-        for group in reversed(self.groups):
-            if group.position >= deadline or self.blocks_update_in_place(stage, group.position):
-                return None
-            is_related = group in readers or bool(group.sources & stage.sources)
-            fits = not group.is_closed and group.device == stage.device and len(outer) == 1
-            fits = fits and (outer == {group.outer_loop} or (is_related and self.align(group, *outer)))
-            fits = fits and group.size < _MOST_NODES and len(group.values) < _MOST_RESULTS
-            fits = fits and len(group.reads) < _MOST_OPERANDS and not self.starts_from(group, stage)
-            if isinstance(init, SSAValue) and group.sources & self.stages.bit(init):
-                fits = False
-            if group in readers:
-                return group if fits and self.is_read_in_step(stage, group) else None
-            if fits and (is_related or self.costs.iterations(updates[0].loops) <= 256):
-                return group
-        return None
-
-    def align(self, group: Group, outer: Var | None) -> bool:
-        """Whether one outer loop is the other flattened with an inner one. If the group's is, it is split again."""
-        theirs = group.outer_loop
-        if outer is None or theirs is None or 0 in (outer.extent, theirs.extent):
-            return False
-        if min(self.costs.count(outer.extent), self.costs.count(theirs.extent)) < _FEWEST_SHARED:
-            return False
-        if (factor := sizes.exact_quotient(theirs.extent, outer.extent)) is not None:
-            group.restructure(lambda update: transforms.factored(update, theirs, factor))
-            return group.outer_loop is outer
-        return sizes.exact_quotient(outer.extent, theirs.extent) is not None
-
-    def starts_from(self, group: Group, stage: Stage) -> bool:
-        """Whether the stage reads what a result of the group would update in place."""
-        inits = [result.init for result in group.nest.results if isinstance(result.init, SSAValue)]
-        return any(init in self.overwritten and stage.sources & self.stages.bit(init) for init in inits)
-
-    def is_read_in_step(self, stage: Stage, group: Group) -> bool:
-        """Whether the group can compute the map for itself at no cost, in the iteration that also stores it."""
-        if not stage.is_map or stage.value is None or stage.result is None:
-            return False
-        elements = self.costs.count(stage.result.type.numel)
-        outer: Var | None = group.outer_loop
-        sites = group.reads[stage.value].items()
-        in_step = all(outer is None or outer in read.coordinates for read, _ in sites)
-        is_read_elsewhere = stage.value in self.needed or len(self.readers[stage.value]) > 1
-        return (
-            in_step
-            and is_read_elsewhere
-            and sum(self.costs.evaluations(read, *site) for read, site in sites) <= 2 * elements
-        )
-
     def write(self, dead: list[Operation]) -> None:
         replacements: list[tuple[SSAValue, SSAValue]] = []
-        for group in reversed(self.groups):
+        for group in reversed(self.placement.groups):
             nest = group.finish()
             if not nest.results and not nest.checks:
                 continue

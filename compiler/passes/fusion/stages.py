@@ -25,6 +25,9 @@ _SHORT_TOTAL = 4096
 # Fewer rows than this cannot keep the threads busy, so long ones are split among them.
 _FEW_ROWS, _MUCH_WORK = 16, 1 << 20
 
+RAGGED = 1
+"""Among a stage's sources, the bit for having a fold with limits."""
+
 
 @dataclass(eq=False)
 class Stage:
@@ -47,7 +50,7 @@ class Stages:
         self._bits: dict[SSAValue, int] = {}
 
     def bit(self, tensor: SSAValue) -> int:
-        return self._bits.setdefault(tensor, 1 << len(self._bits))
+        return self._bits.setdefault(tensor, 2 << len(self._bits))
 
     def of(self, op: loops.NestOp, position: int, device: str) -> list[Stage]:
         nest = read_nest(op)
@@ -73,9 +76,12 @@ class Stages:
         return stage
 
     def _find_sources(self, stage: Stage) -> None:
-        for tensor in Nest([], stage.updates).tensors_read():
-            producer = self.by_value.get(tensor)
-            stage.sources |= self.bit(tensor) | (producer.sources if producer and producer.is_map else 0)
+        for node in Nest([], stage.updates).nodes():
+            if isinstance(node, Read):
+                producer = self.by_value.get(node.tensor)
+                stage.sources |= self.bit(node.tensor) | (producer.sources if producer and producer.is_map else 0)
+            elif isinstance(node, Fold) and node.is_ragged:
+                stage.sources |= RAGGED
 
     def _chained(self, result: Result) -> Result:
         """Takes over the updates of the scatter that `result` starts from, if nothing else sees that one."""
