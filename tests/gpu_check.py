@@ -20,7 +20,7 @@ SANITIZED = [*PYTEST, "tests/backends/cuda/test_schedules.py", "-k", "rows or ta
 
 def sanitizer(tool):
     found = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    return [found, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "regex=^k_", *SANITIZED]
+    return [found, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=k_", *SANITIZED]
 
 
 STEPS = {

@@ -94,6 +94,8 @@ class Entry:
         code.finish("ret void")
         # LLVM 20 reads only the annotation, and later versions turn it into the attribute.
         self.unit.annotate(f'!{{ptr @{self.name}, !"maxntidx", i32 {code.threads}}}')
+        # Without this, ptxas spills registers to fit more blocks on a multiprocessor.
+        self.unit.annotate(f'!{{ptr @{self.name}, !"minctasm", i32 1}}')
         code.define(self.name, f"ptx_kernel void @{self.name}({', '.join(self.parameters)}) !dbg {self.subprogram}")
 
     # ---- Sizes ----

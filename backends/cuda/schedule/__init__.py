@@ -103,7 +103,7 @@ def _relieve_block(site: Site, nest: Nest) -> bool:
     long = [
         fold
         for fold in outside
-        if fold.variable not in site.settled
+        if fold.variable.extent not in site.settled
         and (folds.work(site, fold) > _WORK_OF_A_BLOCK or not isinstance(fold.variable.extent, int))
     ]
     if not (first := folds.lowest(long)):

@@ -121,7 +121,7 @@ def cut(site: Site, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: b
     for fold, length in lengths.items():
         extent = fold.variable.extent
         chunk, step = cuts.setdefault(fold.variable, (Var(sizes.ceil_divide(extent, length)), Var(length)))
-        site.settled |= {chunk, step}
+        site.settled.add(chunk.extent)
         position = chunk * step.extent + step
         rows = _ordered(fold.free, order)
         places.append((chunk, (chunk, *rows) if chunks_outermost else (*rows, chunk)))
@@ -142,7 +142,6 @@ def precompute(site: Site, nest: Nest, folds: Sequence[Fold]) -> None:
     """Has a kernel before this one compute the folds."""
     order = _loop_order(nest)
     places = [_ordered(fold.free, order) for fold in folds]
-    site.settled |= {fold.variable for fold in folds}
     tensors = _tabulated(site, list(zip(places, folds, strict=True)))
     reads: dict[Node, Node] = dict(zip(folds, map(build.read, tensors, places), strict=True))
     rewrite(nest, reads.get)

@@ -25,7 +25,7 @@ class Site:
     hints: Mapping[str, int]
     deterministic: bool
     schedule: Callable[[Site, Nest], Sequence[SSAValue]]
-    settled: set[Var] = field(default_factory=set)  # of folds that come from cutting one up, to be left whole
+    settled: set[Size] = field(default_factory=set)  # extents of folds over partial results, which stay whole
 
     def emit(self, *results: Result) -> Sequence[SSAValue]:
         """Schedules a further nest, to run before this one."""

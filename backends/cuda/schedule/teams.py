@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from kcompile.backends.cuda import alignment
@@ -10,9 +11,10 @@ from kcompile.backends.cuda.schedule import folds, traffic
 from kcompile.backends.cuda.schedule.site import ENOUGH_THREADS, Site, power_of_two
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
+from kcompile.dialects.sizes import Size
 from kcompile.nests import transforms
 from kcompile.nests.nest import Nest, Update
-from kcompile.nests.rewriting import Rewrite
+from kcompile.nests.rewriting import Rewrite, first_variable
 from kcompile.nests.scalars import Bound, Fold, Node, Read, Scan, Var, While, bounds_in
 
 LARGEST_TEAM = 512  # which leaves each thread 128 registers
@@ -158,26 +160,33 @@ class Layout:
     def flatten(self) -> None:
         """Makes one loop of the rows, and one of each plain run of inner loops."""
         grid = Var(sizes.product(variable.extent for variable in self.rows))
-        values = dict(zip(self.rows, unravel(grid, [variable.extent for variable in self.rows]), strict=True))
+        # Rewriting renames the variables of inner loops, so what is decided about them goes by their extents.
+        shared_out = {
+            variable.extent: self.votes[variable] for variable in sorted(self.lanes, key=self.votes.__getitem__)
+        }
         inner = {update: tuple(v for v in update.loops if v not in self.rows) for update in self.updates}
-        joined: dict[tuple[Var, ...], tuple[tuple[Var, ...], Rewrite]] = {}
+        pieces: dict[tuple[Var, ...], tuple[Rewrite, tuple[Var, ...]]] = {}
         for loops in dict.fromkeys(inner.values()):
             shared = any(other[:1] == loops[:1] and other != loops for other in inner.values())
-            if len(loops) < 2 or shared or self.scanned or any(_needs_some(fold, loops) for fold in self.folds):
-                joined[loops] = loops, Rewrite(values)
-                continue
-            ordered = self.by_speed(loops)
-            extents = [variable.extent for variable in ordered]
-            flat = Var(sizes.product(extents))
-            self.votes[flat] = sum(self.votes[variable] for variable in loops)
-            self.lanes |= {flat} if self.lanes.intersection(loops) else set()
-            joined[loops] = (flat,), Rewrite(values | dict(zip(ordered, unravel(flat, extents), strict=True)))
-        changed = {u: [joined[loops][1].update(u, (grid, *joined[loops][0]))] for u, loops in inner.items()}
+            apart = not loops or shared or self.scanned or any(_needs_some(fold, loops) for fold in self.folds)
+            values, named = _unravelled(grid, self.rows), [grid]
+            for run in [[loop] for loop in loops] if apart else [self.by_speed(loops)]:
+                named.append(first_variable(sizes.product(loop.extent for loop in run), named))
+                values |= _unravelled(named[-1], run)
+                if self.lanes.intersection(run):
+                    shared_out[named[-1].extent] = sum(self.votes[loop] for loop in run)
+            pieces[loops] = Rewrite(values), tuple(named)
+        changed = {update: [pieces[loops][0].update(update, pieces[loops][1])] for update, loops in inner.items()}
         change(self.nest, changed)
         self.study([update for (update,) in changed.values()])
         self.rows = [grid]
         self.lengths = self.inner_lengths()
-        self.lanes &= self.lengths.keys()
+        self.lanes = {variable for variable in self.lengths if variable.extent in shared_out}
+        self.votes = Counter({variable: shared_out[variable.extent] for variable in self.lanes})
+
+
+def _unravelled(flat: Var, loops: Sequence[Var]) -> dict[Var, Size]:
+    return dict(zip(loops, unravel(flat, [loop.extent for loop in loops]), strict=True))
 
 
 def _needs_some(node: Node, loops: Sequence[Var]) -> bool:

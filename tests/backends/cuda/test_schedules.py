@@ -89,10 +89,21 @@ def test_scans(gpu, shape, dim):
     check(lambda x: x.cumsum(dim), torch.randint(-9, 9, shape), target=gpu)
 
 
-def test_a_row_is_read_once_by_layer_norm():
-    x = torch.randn(64, 768)
-    (launch,) = counted(lambda x: F.layer_norm(x, (768,)), x)
+@pytest.mark.parametrize("shape", [(64, 768), (2, 128, 128)])
+def test_a_row_is_read_once_by_layer_norm(shape):
+    x = torch.randn(shape)
+    (launch,) = counted(lambda x: F.layer_norm(x, shape[-1:]), x)
     assert launch.bytes_read == x.nbytes and sector_use([launch]) == 1 and launch.bank_conflicts == 0
+
+
+@pytest.mark.parametrize("count", [33, 1003])
+@pytest.mark.parametrize("channels, dtype", [(2, torch.float64), (3, torch.uint8), (4, torch.float16), (3, torch.bool)])
+def test_short_records(gpu, count, channels, dtype):
+    def rotate(x):
+        first, *others = x.unbind(1)
+        return torch.stack([*others, first * others[0]], 1)
+
+    check(rotate, (torch.rand(count, channels) * 9).floor().to(dtype), target=gpu)
 
 
 def test_a_long_reduction_is_shared_among_blocks_without_atomics():

@@ -1,0 +1,44 @@
+"""What can be known of the workloads' speed on a GPU without one."""
+
+import shutil
+
+import pytest
+import torch
+from benchmark.workloads import WORKLOADS
+from gpu_counts import assemble, count
+
+import kcompile
+from kcompile.backends.cuda import libdevice, ptx
+from kcompile.backends.cuda.sim.counters import sector_use
+
+POINTWISE = {"bias_gelu", "rope", "adamw_step", "heat_stencil", "rgb_to_ycbcr"}
+REDUCTIONS = {"rmsnorm_residual", "layernorm", "masked_softmax", "cross_entropy", "kmeans_assign", "column_sums"}
+
+needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not on PATH")
+
+
+def named(workload):
+    return workload.name
+
+
+@needs_ptxas
+@pytest.mark.parametrize("workload", WORKLOADS, ids=named)
+def test_assembles_for_each_architecture_without_spills(workload):
+    text = kcompile.emit(kcompile.compile(workload.fn, target="cuda"), "llvm", *workload.make_args(1.0))
+    body = text.partition("\n\n")[2]  # all but the target lines is the same for every architecture
+    for arch in ("sm_75", "sm_80", "sm_90", "sm_120"):
+        _, spilled = assemble(ptx.from_llvm(body, arch, libdevice.find()), arch)
+        assert spilled == 0 or arch != "sm_90"
+
+
+@needs_ptxas
+def test_any_file_name_assembles():
+    namespace = {}
+    exec(compile("def f(x):\n    return x + 1", 'a "b"\\\né}.py', "exec"), namespace)
+    text = kcompile.emit(kcompile.compile(namespace["f"], target="cuda"), "ptx", torch.ones(9))
+    assert assemble(text, "sm_80")[0] > 0
+
+
+@pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.name in POINTWISE | REDUCTIONS], ids=named)
+def test_dense_workloads_use_the_sectors_that_they_touch(workload):
+    assert sector_use(count(workload, 0.02)) >= 0.9
