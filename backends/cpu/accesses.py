@@ -17,7 +17,7 @@ from kcompile.dialects.types import DType
 
 # Up to this stride, loading everything and picking lanes beats a gather.
 LONGEST_STRIDE = 8
-WIDEST_ROW = 4
+WIDEST_ROW = 16
 LARGEST_TABLE = 8
 
 
@@ -110,13 +110,44 @@ class Accesses(Frame):
     def load_lanes(self, address: str, dtype: DType, lanes: int, mask: Value | None) -> Value:
         if mask is None:
             return self.load(address, dtype, lanes)
-        return self._masked_load("load", "p0", f"ptr {address}", dtype, self.splat(mask, lanes))
+        zero = constant(0, stored(dtype), lanes)
+        arguments = [f"ptr {address}", f"i32 {dtype.itemsize}", self.splat(mask, lanes), zero]
+        loaded = self.call(f"llvm.masked.load.{suffix(zero.dtype, lanes)}.p0", zero.type, arguments)
+        return self.cast(Value(loaded, zero.dtype, lanes), dtype)
 
     def gather(self, place: Place, mask: Value | None) -> Value:
-        lanes = self.lanes
-        addresses = self.element(place.pointer, place.dtype, place.offset)
-        wanted = self.splat(mask or constant(True, DType.BOOL), lanes)
-        return self._masked_load("gather", f"v{lanes}p0", f"<{lanes} x ptr> {addresses}", place.dtype, wanted)
+        """One load a lane: on Zen 4 that is up to a third faster than the gather instruction."""
+        is_one_register = self.processor.has_masks and self.lanes == 16 and place.dtype is DType.F32
+        if mask is not None or not is_one_register:
+            return self.gather_apart(place, mask)
+        # Where the index is sorted or smooth, the lanes often fall within one vector's length of memory.
+        first = self.lane(place.offset, 0)
+        after_first = self.apply("sub", place.offset, first)
+        reach = self.lane(after_first, self.lanes - 1)
+        is_far = self.apply(
+            "or", self.binary("icmp ugt", after_first, reach), self.binary("icmp uge", reach, self.lanes)
+        )
+        result = self.variable(constant(0, place.dtype, self.lanes))
+        near, far, after = (self.new_block(name) for name in ("near", "far", "after"))
+        self.branch(self.any(is_far), far, near)
+        self.block = near
+        wanted = self.apply("le", constants(range(self.lanes), DType.I32), self.cast(reach, DType.I32))
+        window = self.load_lanes(self.element(place.pointer, place.dtype, first), place.dtype, self.lanes, wanted)
+        picked = self.call("llvm.x86.avx512.permvar.sf.512", window.type, [window, self.cast(after_first, DType.I32)])
+        self.set(result, window._replace(ref=picked))
+        self.jump(after)
+        self.block = far
+        self.set(result, self.gather_apart(place, None))
+        self.jump(after)
+        self.block = after
+        return self.get(result)
+
+    def gather_apart(self, place: Place, mask: Value | None) -> Value:
+        addresses, value = self.spill_addresses(place, mask), constant(0, stored(place.dtype), self.lanes)
+        for lane in range(self.lanes):
+            element = self.load(self.spilled_address(addresses, constant(lane)), value.dtype)
+            value = self.value(f"insertelement {value}, {element}, i64 {lane}", value.dtype, self.lanes)
+        return self.cast(value, place.dtype)
 
     def look_up(self, place: Place, count: int) -> Value:
         """A gather from a tensor of so few elements that choosing among them all is quicker."""
@@ -139,8 +170,16 @@ class Accesses(Frame):
             else:
                 row = self.load(address, place.dtype, width)
                 rows.append(self.shuffle(row, None, [min(position, width - 1) for position in range(padded)]))
-        whole = self.concatenate(rows)
-        return [self.shuffle(whole, None, range(position, whole.lanes, padded)) for position in range(width)]
+        # Each round takes the even elements of every pair of vectors, then the odd ones, as in a transposition.
+        each, lanes = self.lanes // padded, self.lanes
+        if each == 0:
+            whole = self.concatenate(rows)
+            return [self.shuffle(whole, None, range(position, whole.lanes, padded)) for position in range(width)]
+        parts = [self.concatenate(rows[start : start + each]) for start in range(0, lanes, each)]
+        for _ in range(padded.bit_length() - 1):
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            parts = [self.shuffle(a, b, range(odd, 2 * lanes, 2)) for odd in (0, 1) for a, b in pairs]
+        return parts[:width]
 
     def concatenate(self, parts: list[Value]) -> Value:
         while len(parts) > 1:
@@ -163,12 +202,6 @@ class Accesses(Frame):
 
     def spilled_address(self, addresses: str, lane: Value) -> str:
         return self.register(f"load volatile ptr, ptr {self.element(addresses, DType.I64, lane)}, align 8")
-
-    def _masked_load(self, kind: str, pointers: str, source: str, dtype: DType, mask: Value) -> Value:
-        zero = constant(0, stored(dtype), mask.lanes)
-        symbol = f"llvm.masked.{kind}.{suffix(zero.dtype, mask.lanes)}.{pointers}"
-        loaded = self.call(symbol, zero.type, [source, f"i32 {dtype.itemsize}", mask, zero])
-        return self.cast(Value(loaded, zero.dtype, mask.lanes), dtype)
 
     def store_lanes(self, value: Value, address: str, mask: Value | None) -> None:
         if mask is None:
@@ -212,12 +245,23 @@ class Accesses(Frame):
         misaligned = self.apply("and", bits, self.apply("select", self.streams, alignment - 1, constant(-1)))
         direct, cached, after = (self.new_block(name) for name in ("stream", "cached", "after"))
         self.branch(self.apply("eq", misaligned, 0), direct, cached)
-        self.block = direct
-        self.do(f"store {value}, ptr {address}, align {alignment}, !nontemporal !{{i32 1}}")
-        self.jump(after)
-        self.block = cached
-        self.do(f"store volatile {value}, ptr {address}, align {value.dtype.itemsize}")
-        self.jump(after)
+        width = alignment // value.dtype.itemsize
+        parts = [
+            (
+                self.shuffle(value, None, range(start, start + width)),
+                self.element(address, value.dtype, constant(start)),
+            )
+            for start in range(0, value.lanes, width)
+        ]
+        # Unless the two kinds of store differ in more than a hint, LLVM merges them and drops it.
+        for block, form in (
+            (direct, f"store {{}}, ptr {{}}, align {alignment}, !nontemporal !{{{{i32 1}}}}"),
+            (cached, f"store volatile {{}}, ptr {{}}, align {value.dtype.itemsize}"),
+        ):
+            self.block = block
+            for part, at in parts:
+                self.do(form.format(part, at))
+            self.jump(after)
         self.block = after
 
     def write_interleaved(self, stores: Sequence[Store]) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import WIDEST_ROW, Accesses, Store
+from kcompile.backends.cpu.accesses import WIDEST_ROW, Accesses, Store, neutral_element
 from kcompile.backends.cpu.frame import NEXT_RANGE
 from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded, is_table, row_of
 from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants, spell_type, stored
@@ -43,6 +43,7 @@ class Body(Accesses):
     def start(self) -> None:
         self.pieces: list[_Piece] = []
         self.rows: dict[str, tuple[str, int]] = {}
+        self.scans: dict[loops.ScanOp, Variable] = {}
         self.not_mine: BasicBlock | None = None
         self.gathered: dict[scalars.ReadOp, bool] = {}
         """The reads that came along with an earlier one in their row."""
@@ -193,9 +194,21 @@ class Body(Accesses):
 
     @op.register
     def _(self, op: loops.ScanOp) -> None:
-        value = self.values[op.value]
-        wide = value.dtype is DType.F32 and op.combiner.data in ("add", "mul")
-        total = self.accumulate(self.pieces[-1], op, op.combiner.data, value, None, wide)
+        value, combiner, carried = self.values[op.value], op.combiner.data, self.scans[op]
+        if self.lane_variable is not self.pieces[-1].loop.variable:
+            total = self.combine(combiner, self.get(carried), value)
+            self.set(carried, total)
+            self.values[op.result] = self.cast(total, value.dtype)
+            return
+        # Within a vector, each lane takes in the one 1, 2, 4... places before it.
+        lanes, dtype = self.lanes, carried.dtype
+        neutral = constant(neutral_element(combiner, dtype), dtype, lanes)
+        partial = self.cast(self.splat(value, lanes), dtype)
+        for reach in (1 << power for power in range(lanes.bit_length() - 1)):
+            earlier = self.shuffle(neutral, partial, range(lanes - reach, 2 * lanes - reach))
+            partial = self.combine(combiner, earlier, partial)
+        total = self.combine(combiner, self.splat(self.get(carried), lanes), partial)
+        self.set(carried, self.combine(combiner, self.get(carried), self.lane(partial, lanes - 1)))
         self.values[op.result] = self.cast(total, value.dtype)
 
     def carrier(self, op: loops.UpdateOp) -> _Piece | None:
@@ -242,7 +255,7 @@ class Body(Accesses):
             elif store.place.step == 0 and store.combiner != "set" and store.mask is None:
                 value = self.across_lanes(store.combiner, self.splat(store.value, self.lanes))
                 self.write(store._replace(value=value))
-            elif rows and (apart := distance(rows[-1][0], op)) is not None and 0 <= apart <= WIDEST_ROW:
+            elif rows and (apart := distance(rows[-1][0], op)) is not None and 0 <= apart < WIDEST_ROW:
                 rows[-1][1].append((apart, store))
             else:
                 rows.append((op, [(0, store)]))
@@ -332,6 +345,11 @@ class Body(Accesses):
 
     @op.register
     def _(self, op: loops.ForOp) -> None:
+        for scan in (inner for inner in op.body.block.ops if isinstance(inner, loops.ScanOp)):
+            # As in eager, f32 is summed and multiplied in f64.
+            combiner, dtype = scan.combiner.data, dtype_of(scan.result)
+            dtype = DType.F64 if dtype is DType.F32 and combiner in ("add", "mul") else dtype
+            self.scans[scan] = self.variable(constant(primitives.identity(combiner, dtype), dtype, self.lanes))
         with self.ranges(op) as (start, stop):
             for piece in self.run(op, start, stop):
                 self.flush(piece)

@@ -50,7 +50,7 @@ class Frame(Arithmetic):
         self.abandon = self.new_block("abandon")
         """Where a thread goes after a failed check."""
         self.abandon.terminator = "ret void"
-        self.nowhere = self.allocate("[16 x i64]")
+        self.nowhere = self.allocate("[32 x i64]")
         """What a masked access touches instead."""
 
     def slot(self, number: int) -> str:

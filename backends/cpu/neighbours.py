@@ -27,7 +27,8 @@ def row_of(read: scalars.ReadOp) -> dict[scalars.ReadOp, int]:
         if isinstance(other, scalars.ReadOp) and other.parent is read.parent and other is not read:
             if (apart := distance(read, other)) is not None:
                 row[other] = apart
-    return row if max(row.values()) - min(row.values()) < WIDEST_ROW else {read: 0}
+    width = max(row.values()) - min(row.values()) + 1
+    return row if width <= min(WIDEST_ROW, 4 * len(row)) else {read: 0}
 
 
 def interleaved(op: loops.UpdateOp, others: list[loops.UpdateOp], step: int | None) -> list[loops.UpdateOp]:

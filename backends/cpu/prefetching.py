@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from kcompile.dialects import sizes
-from kcompile.dialects.types import type_of
+from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest
 from kcompile.nests.rewriting import Rewrite
@@ -28,7 +28,7 @@ from kcompile.nests.scalars import (
 
 _DISTANCE = 20
 _ROWS_AHEAD_BYTES = 8192
-_STREAM_AHEAD = 4096
+_STREAM_AHEAD, _COLUMN_AHEAD = 4096, 512
 # A smaller tensor stays in the second-level cache.
 _SMALLEST_TENSOR = 1 << 20
 # The processor follows a longer row by itself.
@@ -68,15 +68,18 @@ class Prefetcher:
             return
         for read in {node.tensor: node for node in nodes if isinstance(node, Read) and variable in node.free}.values():
             type = type_of(read.tensor)
-            is_large = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize >= 4 * _SMALLEST_TENSOR
-            if (
-                is_large
-                and not bounds_in(*read.coordinates)
-                and sizes.slope(type.offset(read.coordinates), variable) == 1
-            ):
-                ahead = Rewrite({variable: variable + _STREAM_AHEAD // type.dtype.itemsize})(read)
-                if isinstance(ahead, Read):
-                    yield ahead
+            if self.bytes_of(type) < 4 * _SMALLEST_TENSOR or bounds_in(*read.coordinates):
+                continue
+            offset = type.offset(read.coordinates)
+            # Down a column, each iteration is in a stream of its own.
+            for loop, distance in ((variable, _STREAM_AHEAD), *((loop, _COLUMN_AHEAD) for loop in self.inside)):
+                if sizes.slope(offset, loop) == 1:
+                    ahead = Rewrite({loop: loop + distance // type.dtype.itemsize})(read)
+                    yield from [ahead] if isinstance(ahead, Read) else []
+                    break
+
+    def bytes_of(self, type: TensorType) -> int:
+        return sizes.estimate(type.numel, self.hints) * type.dtype.itemsize
 
     def next_row(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         """A later pass over a row finds it in the cache and leaves the memory idle: time to fetch the next row."""
@@ -84,7 +87,7 @@ class Prefetcher:
         for read in dict.fromkeys(node for node in walk(*earlier) if isinstance(node, Read)):
             type, outer = type_of(read.tensor), [loop for loop in self.inside if loop in read.free - {variable}]
             offset = type.offset(read.coordinates)
-            is_large = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize >= 4 * _SMALLEST_TENSOR
+            is_large = self.bytes_of(type) >= 4 * _SMALLEST_TENSOR
             is_own = outer and read.free <= {*self.inside, variable} and read.operands == (TRUE,)
             if is_own and is_large and sizes.slope(offset, variable) == 1:
                 row_bytes = sizes.estimate(variable.extent, self.hints) * type.dtype.itemsize
@@ -93,7 +96,7 @@ class Prefetcher:
                     yield ahead
 
     def gathered_rows(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
-        if not self.has_rows or sizes.estimate(variable.extent, self.hints) < 16 * _DISTANCE:
+        if not self.has_rows:
             return
         nodes = walk(*roots)
         inner = {node.variable for node in nodes if isinstance(node, Fold)} | self.inside.get(variable, set())
@@ -105,10 +108,12 @@ class Prefetcher:
         early = {node for read in rows for node in walk(*read.operands)}
         seen: set[Node] = set()
         for read in gathers:
-            later = sizes.minimum(variable + _DISTANCE * (2 if read in early else 1), variable.extent - 1)
+            later = self.later(read, variable, _DISTANCE * (2 if read in early else 1))
+            if not later:
+                continue
             type, along = type_of(read.tensor), [loop for loop in inner if loop in read.free]
             step = 64 // type.dtype.itemsize
-            first = _Ahead({variable: later, **dict.fromkeys(along, 0)})
+            first = _Ahead({**later, **dict.fromkeys(along, 0)})
             *row, column = map(first.size, read.coordinates)
             span = sizes.estimate(sizes.product(loop.extent for loop in along), self.hints)
             for line in range(min(-(-span // step), _MOST_LINES)):
@@ -118,6 +123,17 @@ class Prefetcher:
                     seen.add(ahead)
                     yield ahead
 
+    def later(self, read: Read, variable: Var, distance: int) -> dict[Var, sizes.Size]:
+        """The iteration about `distance` ahead. A short loop gets there by a step of the loop around it."""
+        trips = max(sizes.estimate(variable.extent, self.hints), 1)
+        if trips < 8 * _DISTANCE:
+            keys = {loop for bound in bounds_in(*read.coordinates) for loop in bound.free}
+            around = [loop for loop in self.inside if loop in keys - {variable}]
+            if not around:
+                return {}
+            variable, distance = around[-1], -(-distance // trips)
+        return {variable: sizes.minimum(variable + distance, variable.extent - 1)}
+
     def is_worth_it(self, read: Read, variable: Var, inner: set[Var]) -> bool:
         type, bounds = type_of(read.tensor), bounds_in(*read.coordinates)
         if not any(variable in bound.free for bound in bounds) or any(bound.free & inner for bound in bounds):
@@ -125,5 +141,5 @@ class Prefetcher:
         address = walk(*bounds)
         is_plain = all(isinstance(node, Read | Bound | Apply | Constant | Index | NonNegative) for node in address)
         is_unmasked = all(node.mask is TRUE for node in address if isinstance(node, Bound))
-        is_large = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize >= _SMALLEST_TENSOR
+        is_large = self.bytes_of(type) >= _SMALLEST_TENSOR
         return is_plain and is_unmasked and is_large and type.strides[-1] == 1 and len(address) <= _LONGEST_ADDRESS

@@ -16,20 +16,23 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from kcompile.backends.cpu import machine, procedures, sharing, vectorising
+from kcompile.backends.cpu.accesses import WIDEST_ROW
 from kcompile.backends.cpu.prefetching import Prefetcher
 from kcompile.dialects import launches, loops, sizes
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.procedures import ProcedureOp
+from kcompile.dialects.types import type_of
 from kcompile.host.kernels import hints_around, runs_on
 from kcompile.nests import transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.reader import read_nest
-from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var, bounds_in, walk
+from kcompile.nests.scalars import TRUE, Apply, Fold, Node, Read, Scan, Var, bounds_in, walk
 from kcompile.nests.writer import Tuning, write_nest
 
 # Loops this short are always unrolled; up to the second length, if that comes out cheaper.
 _SHORT, _SHORTISH = 4, 9
 _MOST_UNROLLED_NODES = 1500
+_MOST_JAMMED_NODES = 300
 # With this share of its lanes in use, a nest is not tried in other shapes.
 _GOOD_ENOUGH = 0.6
 # Kept rows live on the stack, and should stay in the second-level cache.
@@ -93,6 +96,38 @@ def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
         _merge_loops(shaped)
         _merge_outer_loops(shaped, hints)
         yield shaped
+    if across := _transposed(nest):
+        shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
+        transforms.unroll_and_jam(shaped, *across)
+        _merge_outer_loops(shaped, hints)
+        yield shaped
+
+
+def _transposed(nest: Nest) -> tuple[Var, int] | None:
+    """An outer loop that a read follows while the innermost jumps, and how much of it fills a cache line.
+
+    With that much unrolled, the read becomes whole lines and a transposition in registers.
+    """
+    updates, nodes = list(nest.updates), nest.nodes()
+    if any(update.is_scatter for update in updates) or any(isinstance(node, Scan | Fold) for node in nodes):
+        return None
+    for update in (update for update in updates if len(update.loops) > 1):
+        for read in walk(*update.roots):
+            if not isinstance(read, Read) or read.operands != (TRUE,) or update.loops[-1] not in read.free:
+                continue
+            offset = type_of(read.tensor).offset(read.coordinates)
+            along = [loop for loop in update.loops if sizes.slope(offset, loop) == 1]
+            factor = min(64 // read.dtype.itemsize, WIDEST_ROW)
+            while factor * len(nodes) > _MOST_JAMMED_NODES:
+                factor //= 2
+            if (
+                along
+                and along[0] is not update.loops[-1]
+                and factor > 1
+                and not sizes.non_negative(factor - 1 - along[0].extent)
+            ):
+                return along[0], factor
+    return None
 
 
 def _unroll(nest: Nest, longest: int, jams: bool) -> None:
@@ -140,6 +175,12 @@ def _neighbours(nest: Nest) -> Iterator[tuple[Var, Var, list[Update]]]:
                 yield outer, inner, users
 
 
+def _stored(nest: Nest, updates: list[Update]) -> list[sizes.Size]:
+    """The offsets that these updates store at."""
+    pairs = ((result, update) for result in nest.results for update in result.updates if update in updates)
+    return [result.type.offset(update.coordinates) for result, update in pairs]
+
+
 def _merge(nest: Nest, outer: Var, inner: Var) -> None:
     transforms.rewrite_nest(
         nest, lambda update: [transforms.merged(update, outer, inner) if outer in update.loops else None]
@@ -149,9 +190,10 @@ def _merge(nest: Nest, outer: Var, inner: Var) -> None:
 def _merge_loops(nest: Nest) -> None:
     """Merges loops that appear only as `outer * extent + inner`."""
     for outer, inner, users in _neighbours(nest):
-        stored = [r.type.offset(update.coordinates) for r in nest.results for update in r.updates if update in users]
         shadows = any(isinstance(node, Fold) and node.variable in (outer, inner) for node in nest.nodes())
-        if not shadows and transforms.walk_as_one((*stored, *transforms.expressions(users)), outer, inner):
+        if not shadows and transforms.walk_as_one(
+            (*_stored(nest, users), *transforms.expressions(users)), outer, inner
+        ):
             _merge(nest, outer, inner)
             _merge_loops(nest)
             return
@@ -164,7 +206,8 @@ def _merge_outer_loops(nest: Nest, hints: Mapping[str, int]) -> None:
         is_outermost = all(update.loops[0] is outer and len(update.loops) > 2 for update in users)
         hoists = any(isinstance(node, Fold) and outer in node.free and inner not in node.free for node in nest.nodes())
         if is_outermost and not hoists and sizes.estimate(outer.extent, hints) < _ENOUGH_TO_SHARE:
-            if not any(update.is_scatter for update in users):
+            has_the_lanes = any(sizes.slope(offset, inner) == 1 for offset in _stored(nest, users))
+            if not has_the_lanes and not any(update.is_scatter for update in users):
                 _merge(nest, outer, inner)
                 _merge_outer_loops(nest, hints)
                 return

@@ -18,7 +18,7 @@ from kcompile.dialects.types import DType, dtype_of
 
 _LOOP = 2
 _WHILE_TRIPS = 16
-# For each lane. Measured on Zen 4, where a gather is slower than the scalar loads that it replaces.
+# For each lane. On Zen 4, a loop that does nothing but gather and scatter runs 1.6 times as fast without lanes.
 _GATHER, _SCATTER = 5.0, 5.5
 # A scalar accumulation waits for the one before it.
 _LATENCY = 6
@@ -93,9 +93,10 @@ class _Chooser:
     def loop(self, loop: loops.LoopOp) -> _Plan:
         trips = self.trips(loop)
         inner = self.block(loop.body.block, trips)
-        floor = _LATENCY * trips if isinstance(loop, loops.FoldOp) else 0
+        is_serial = isinstance(loop, loops.FoldOp) or any(isinstance(op, loops.ScanOp) for op in loop.body.block.ops)
+        floor = _LATENCY * trips if is_serial else 0
         alone = _Plan(max(inner.cost + trips * _LOOP, floor), inner.lanes)
-        if trips < 2 or any(isinstance(op, loops.ScanOp) for op in loop.body.block.ops):
+        if trips < 2:
             return alone
         lanes = self.vector_bytes // 4
         if isinstance(loop.extent, int):
@@ -111,14 +112,14 @@ class _Chooser:
         """Several vectors at once hide the latency of accumulating, and share the work of an inner loop."""
         inside = list(loop.body.block.walk())
         weight = sum(map(self.scalar, inside))
-        has_inner_loop = any(isinstance(op, loops.LoopOp) for op in inside)
+        inner_loops = [op for op in inside if isinstance(op, loops.LoopOp)]
         reduces = any(isinstance(op, loops.UpdateOp) and loop.variable not in op.indices for op in inside)
         is_irregular = any(isinstance(op, scalars.BoundOp) and op.parent is loop.body.block for op in inside)
         if is_irregular or loop.limits != (0, loop.extent):
             return lanes
-        if has_inner_loop:
+        if inner_loops:
             keeps = any(isinstance(op, scalars.KeepOp) for op in inside)
-            factor = 4 if weight <= 60 and not keeps else 1
+            factor = 4 if weight <= 60 and (not keeps or max(map(self.trips, inner_loops)) <= 64) else 1
         elif any(isinstance(op, loops.WhileOp) for op in inside):
             factor = 2
         elif reduces or isinstance(loop, loops.FoldOp):
@@ -157,6 +158,9 @@ class _Lanes:
             return 2 * _WHILE_TRIPS * self.block(op.body.block)
         if isinstance(op, loops.UpdateOp):
             return self.update(op)
+        if isinstance(op, loops.ScanOp):
+            self.varying.add(op.result)
+            return 4 * math.log2(self.lanes) + 4 if op.parent is self.loop.body.block else 4
         if isinstance(op, scalars.KeepOp | scalars.RecallOp):
             around = op.parent_op()
             assert isinstance(around, loops.LoopOp) and isinstance(around.extent, int)
@@ -168,7 +172,7 @@ class _Lanes:
         if isinstance(op, scalars.ReadOp):
             step = self.step(op)
             if step is None:
-                return 8 if is_table(op) else _GATHER * self.lanes / len(row_of(op))
+                return 8 if is_table(op) else _GATHER * self.lanes / len(row_of(op)) + math.log2(len(row_of(op)))
             return max(2 * abs(step) - 1, 1) * self.registers(op.result)
         if isinstance(op, scalars.ApplyOp) and op.function.data in ("floordiv", "mod", "truncdiv", "rem"):
             divisor = op.operands[1].owner

@@ -199,6 +199,23 @@ def unroll_loops(nest: Nest, chosen: Callable[[Update, Var], bool]) -> None:
     rewrite_nest(nest, pieces)
 
 
+def unroll_and_jam(nest: Nest, loop: Var, factor: int) -> None:
+    """Runs `factor` iterations of `loop` together, inside the loops that were inside it."""
+    steps, left = loop.extent // factor, loop.extent % factor
+
+    def pieces(update: Update) -> Iterator[tuple[Rewrite, tuple[Var, ...]] | None]:
+        if loop not in update.loops:
+            yield None
+            return
+        step, rest = Var(steps), Var(left)
+        for position in range(factor):
+            yield reloop(update, {loop: step * factor + position}, _in_place_of(update.loops, loop, [step]))
+        if left != 0:
+            yield reloop(update, {loop: steps * factor + rest}, _in_place_of(update.loops, loop, [rest]))
+
+    rewrite_nest(nest, pieces)
+
+
 def rewrite_folds(nest: Nest, change: Callable[[Fold], Node | None]) -> None:
     """Replaces each fold, inner ones first, by `change(fold)` unless that is None."""
     if not any(isinstance(node, Fold) for node in nest.nodes()):
