@@ -19,7 +19,8 @@ FLOATS = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bflo
 DTYPES = [*FLOATS, torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 # Around the widths of vectors and warps, and the small inner sizes that get code of their own.
 SIZES = [2, 3, 1, 4, 5, 7, 8, 16, 17, 33, 65, 3, 2, 0, 130]
-MOST_ELEMENTS = 20_000
+# Enough work for threads, and for each strategy of a scatter.
+LARGE_SIZES = [300, 1024, 4099, 70_001]
 
 _serials = itertools.count()
 
@@ -53,7 +54,10 @@ class Program:
 class Writer:
     """Draws a program line by line. `values` holds what eager has computed so far."""
 
-    def __init__(self, choose):
+    def __init__(self, choose, is_large):
+        self.sizes = SIZES + LARGE_SIZES * 2 * is_large
+        self.most_elements = 300_000 if is_large else 20_000
+        self.has_sizes_from_data = False
         self.choose = choose
         self.program = Program()
         self.values = {}
@@ -63,10 +67,14 @@ class Writer:
     def chance(self, one_in):
         return self.choose(range(one_in)) == one_in - 1
 
+    def size(self, beside):
+        """A size that, with these others, makes no tensor too large."""
+        return min(self.choose(self.sizes), self.most_elements // max(1, math.prod(beside)))
+
     def shape(self):
-        shape = [self.choose(SIZES) for _ in range(self.choose([2, 1, 3, 2, 0, 4]))]
-        while math.prod(shape) > MOST_ELEMENTS:
-            shape[shape.index(max(shape))] = 3
+        shape = []
+        for _ in range(self.choose([2, 1, 3, 2, 0, 4])):
+            shape.insert(self.choose(range(len(shape) + 1)), self.size([size for size in shape if size]))
         return shape
 
     def data(self, shape, dtype):
@@ -150,7 +158,7 @@ class Writer:
     def define(self, expression, exact=True):
         name = f"v{len(self.program.lines)}"
         if self.run(f"{name} = {expression}"):
-            if self.values[name].numel() > MOST_ELEMENTS:
+            if self.values[name].numel() > self.most_elements:
                 del self.values[name], self.program.lines[-1]
             elif not exact:
                 self.inexact.add(name)
@@ -171,9 +179,9 @@ def _broadcasts(shape, target):
     )
 
 
-def write(choose, steps):
+def write(choose, steps, is_large):
     """A program of some `steps`, each a function of the writer. `choose` picks one item of a sequence."""
-    writer = Writer(choose)
+    writer = Writer(choose, is_large)
     writer.new(writer.shape(), choose(DTYPES))
     for _ in range(choose(range(1, 10))):
         if not writer.program.raises:
@@ -184,5 +192,5 @@ def write(choose, steps):
 
 
 @st.composite
-def programs(draw, steps):
-    return write(lambda items: items[draw(st.integers(0, len(items) - 1))], steps)
+def programs(draw, steps, is_large):
+    return write(lambda items: items[draw(st.integers(0, len(items) - 1))], steps, is_large)

@@ -25,6 +25,8 @@ _VIEWS = [
     *("{x}.unfold({d}, 3, 2)", "{x}[None].expand(3, *{x}.shape)", "{x}.flip({d})", "{x}.roll(2, {d})"),
     *("F.pad({x}, (1, 2))", "{x}.repeat_interleave(2, {d})", "torch.cat([{x}, {x}.flip(0)], {d})"),
 ]
+# How many results these have, or how many dimensions, must be known while compiling.
+_NEED_SIZES = {"{x}.squeeze()", "{x}.chunk(2, {d})[-1]"}
 _SELECTIONS = [
     *(f"{{x}}.{name}({{d}})" for name in "amax amin argmax argmin any all count_nonzero".split()),
     *("{x}.amax({d}, keepdim=True)", "{x}.max({d}).indices", "{x}.max()", "{x}.argmin()", "{x}.cummax({d}).values"),
@@ -77,7 +79,8 @@ def binary(writer):
 
 def view(writer):
     name = writer.pick(exact=False)
-    writer.define(_fill(writer, _VIEWS, name), exact=name not in writer.inexact)
+    templates = [view for view in _VIEWS if not (writer.has_sizes_from_data and view in _NEED_SIZES)]
+    writer.define(_fill(writer, templates, name), exact=name not in writer.inexact)
 
 
 def join(writer):
@@ -128,7 +131,7 @@ def gather(writer):
     shape, d, exact = list(writer.values[x].shape), _dimension(writer, x), x not in writer.inexact
     if not shape or not shape[d]:
         return
-    count, either = writer.choose(SIZES), (torch.int64, torch.int32)
+    count, either = writer.size(shape[:d] + shape[d + 1 :]), (torch.int64, torch.int32)
     match writer.choose(["select", "subscript", "gather", "pair"]):
         case "select":
             writer.define(f"{x}.index_select({d}, {writer.index([count], shape[d], dtypes=either)})", exact)
@@ -143,13 +146,16 @@ def gather(writer):
 
 
 def masked(writer):
+    writer.has_sizes_from_data = True
     writer.define(_fill(writer, ["{x}[{x} > 0]", "{x}.nonzero()", "{x}[{x} != 0].sign().sum()"], writer.pick()))
 
 
 def _is_writable(writer, name):
     """Eager leaves open what happens where a write meets memory that overlaps itself."""
     x = writer.values[name]
-    places = torch.arange(x.untyped_storage().nbytes()).as_strided(x.shape, x.stride(), x.storage_offset())
+    places = torch.arange(x.untyped_storage().nbytes() // x.itemsize).as_strided(
+        x.shape, x.stride(), x.storage_offset()
+    )
     return places.unique().numel() == x.numel()
 
 
@@ -180,7 +186,11 @@ def scatter(writer):
         return
     kind = writer.choose(["index_add", "scatter_add", "scatter_reduce", "index_put", "scatter", "index_copy"])
     overwrites = kind in ("scatter", "index_copy")
-    count = writer.choose([*(y.shape[d] for y in writer.values.values() if y.dim() > d), writer.choose(SIZES)])
+    others = shape[:d] + shape[d + 1 :]
+    lengths = [
+        y.shape[d] for y in writer.values.values() if y.dim() > d and [*y.shape[:d], *y.shape[d + 1 :]] == others
+    ]
+    count = writer.choose([*lengths[-2:], writer.size(others)])
     count = min(count, shape[d]) if overwrites else count
     wide = [count if n == d else size for n, size in enumerate(shape)]
     if kind.startswith("index"):

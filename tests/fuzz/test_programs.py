@@ -1,6 +1,8 @@
 """Random programs against eager torch. For a long run: pytest tests/fuzz -m large --hypothesis-seed=N."""
 
 import contextlib
+import math
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,25 @@ from kcompile.compare import replicate
 
 patient = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
 MODES = ["plain", "dynamic", "gradients"]
+
+
+GUARD_BYTES, POISON = 256, 0xA5
+
+
+@contextlib.contextmanager
+def guarded_memory():
+    """Every buffer of the CPU backend starts poisoned, and lies between guard bytes that must stay so."""
+    blocks = []
+
+    def empty(shape, strides, dtype):
+        blocks.append(torch.full((math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8))
+        inside = blocks[-1].untyped_storage()[GUARD_BYTES : len(blocks[-1]) - GUARD_BYTES]
+        return torch.empty(0, dtype=dtype).set_(inside, 0, shape, strides)
+
+    with mock.patch("kcompile.backends.cpu.memory.allocator", lambda size: empty):
+        yield
+    for block in blocks:
+        assert (block[:GUARD_BYTES] == POISON).all() and (block[-GUARD_BYTES:] == POISON).all(), "a stray store"
 
 
 def make_sizes_dynamic(compiled, arguments):
@@ -35,6 +56,7 @@ def with_gradients(function, arguments):
     return arguments
 
 
+@guarded_memory()
 def check_program(program, mode, target):
     function, arguments = program.function(), list(program.arguments.values())
     if program.raises:
@@ -48,14 +70,20 @@ def check_program(program, mode, target):
     assert_same(function, compiled, *arguments, target=target, grad=True)
 
 
-@settings(patient, derandomize=True, max_examples=150)
-@given(program=programs(STEPS), mode=st.sampled_from(MODES))
-def test_seeded_programs(program, mode, target):
-    check_program(program, mode, target)
+def check_drawn(data, target):
+    # The simulator takes too long over large tensors.
+    is_large = target != "cuda-sim" and data.draw(st.sampled_from([False, False, True]))
+    check_program(data.draw(programs(STEPS, is_large)), data.draw(st.sampled_from(MODES)), target)
+
+
+@settings(patient, derandomize=True, max_examples=200)
+@given(data=st.data())
+def test_seeded_programs(data, target):
+    check_drawn(data, target)
 
 
 @pytest.mark.large
 @settings(patient, max_examples=20_000)
-@given(program=programs(STEPS), mode=st.sampled_from(MODES))
-def test_many_programs(program, mode, target):
-    check_program(program, mode, target)
+@given(data=st.data())
+def test_many_programs(data, target):
+    check_drawn(data, target)
