@@ -35,7 +35,7 @@ class _Opt(xDSLOptMain):
 
 def main() -> int:
     try:
-        with pipeline.room_to_recurse():
+        with pipeline.compiling():
             _Opt(description="Runs kcompile's passes on its IR.").run()
     except (DiagnosticException, ParseError, OSError, ValueError) as error:
         print("\n".join([*getattr(error, "__notes__", ()), str(error)]), file=sys.stderr)

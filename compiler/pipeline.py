@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -86,14 +87,18 @@ def context() -> Context:
 
 
 @contextlib.contextmanager
-def room_to_recurse() -> Iterator[None]:
-    """Rewriting recurses along a chain of ops, which may be thousands long."""
-    limit = sys.getrecursionlimit()
+def compiling() -> Iterator[None]:
+    """Rewriting recurses along chains of thousands of ops. And each full garbage collection that its many small
+    objects set off would walk all of torch's, for a third of the compile time."""
+    limit, collects = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, 30_000))
+    gc.disable()
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
+        if collects:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Compilation:
 
     def _advance(self, stage: str) -> None:
         while stage in self._remaining:
-            with room_to_recurse():
+            with compiling():
                 for step in self._remaining.pop(next(iter(self._remaining))):
                     step.apply(context(), self.module)
                     if verify_each_pass:

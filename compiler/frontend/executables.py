@@ -47,7 +47,7 @@ class Executable:
     def imported(self) -> Imported:
         """A new module each time, since passes rewrite it."""
         stage = self.stage
-        with LOCK, pipeline.room_to_recurse():
+        with LOCK, pipeline.compiling():
             return Imported(
                 self.name, self.graph, self.results, self.written, self.layouts, stage.recorder, stage.placement
             )

@@ -25,7 +25,7 @@ from kcompile.frontend import private, recorder
 from kcompile.frontend.graph import mapped
 from kcompile.nests import build
 from kcompile.nests.scalars import at_line
-from kcompile.pipeline import room_to_recurse
+from kcompile.pipeline import compiling
 from kcompile.scalar import formulas, tracing, values
 from kcompile.scalar.launches import KernelInterpreter
 from kcompile.scalar.memory import Buffer, View
@@ -133,7 +133,7 @@ class _Kernel(tracing.LiftedFunction):
 
         given = [inside(name, operand) for name, operand in zip(names, operands, strict=True)]
         args, kwargs = mapped(lambda x: given[x.position] if isinstance(x, _Slot) else x, (bound.args, bound.kwargs))
-        with at_line(self.line), room_to_recurse():
+        with at_line(self.line), compiling():
             result = interpreter.call_other(self.__wrapped__, list(args), kwargs)
             interpreter.commit()
             buffers = {item.buffer: position for position, item in enumerate(given) if isinstance(item, View)}

@@ -20,7 +20,7 @@ from kcompile.frontend.graph import Generated, Meta, contiguous_strides, leaves
 from kcompile.frontend.overlap import span
 from kcompile.frontend.session import session
 from kcompile.frontend.user_code import unobserved
-from kcompile.pipeline import room_to_recurse
+from kcompile.pipeline import compiling
 from kcompile.scalar.values import Refusal
 
 
@@ -44,7 +44,7 @@ class Lifted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.current() is None:
             return self._compiled(*args, **kwargs)
-        with unobserved(), room_to_recurse():
+        with unobserved(), compiling():
             return self.traced(*args, **kwargs)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
