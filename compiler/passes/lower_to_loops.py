@@ -253,12 +253,15 @@ def _update(op: scatter.UpdateOp, site: _Site) -> Result:
 
 def _nonzero(op: scatter.NonzeroOp, site: _Site) -> Result:
     mask = type_of(op.mask)
-
-    def selected(at: Sequence[Size]) -> Node:
-        return build.read(op.mask, unravel(at[0], mask.shape))
-
     if mask.numel == 0:
         return Result(op.type, [], "set", 0)
+    # Flattened in a nest of its own, where its bounds can be proven. Fusion inlines it.
+    row = TensorType.of(mask.dtype, [mask.numel], mask.device)
+    flattened = site.emit(tabulate(row, lambda at: build.read(op.mask, unravel(at[0], mask.shape))))
+
+    def selected(at: Sequence[Size]) -> Node:
+        return build.read(flattened, at)
+
     flat = TensorType.of(DType.I64, [mask.numel], mask.device)
     counts = site.emit(_running(site, "add", lambda at: build.cast(selected(at), DType.I64), flat, 0))
     position = Var(mask.numel)
