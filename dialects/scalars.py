@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Self
 
@@ -26,6 +27,10 @@ _BOOL, _I64 = DType.BOOL.scalar_type, DType.I64.scalar_type
 
 def slots(expressions: Iterable[Size]) -> set[int]:
     return {atom.position for size in expressions for atom in sizes.atoms(size) if isinstance(atom, Slot)}
+
+
+# Schedules and emitters ask for the same few offsets again and again.
+_offset = functools.lru_cache(maxsize=1024)(TensorType.offset)
 
 
 class IndexedOp(IRDLOperation):
@@ -77,7 +82,7 @@ class AccessOp(IndexedOp):
 
     @property
     def offset(self) -> Size:
-        return self.accessed.offset(self.sizes)
+        return _offset(self.accessed, self.sizes)
 
     def verify_(self) -> None:
         super().verify_()

@@ -32,6 +32,8 @@ class Expr:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
+        if other == 0:
+            return self
         total = dict(self.terms)
         for monomial, coefficient in terms(other).items():
             total[monomial] = total.get(monomial, 0) + coefficient
@@ -40,6 +42,8 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
+        if other == 1:
+            return self
         product: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), terms(other).items()):
             monomial = tuple(sorted(left + right, key=_order)) if left and right else left + right
@@ -248,6 +252,8 @@ def substitute(size: Size, replace: Callable[[Any], Size]) -> Size:
     """`size` with `replace(atom)` for each atom that has no operands, simplified."""
     if isinstance(size, int):
         return size
+    if isinstance(size, Atom) and not size.operands:
+        return replace(size)
     values: dict[Atom, Size] = {}
     for atom in factors(size):
         if not atom.operands:

@@ -41,6 +41,7 @@ class Group:
     nest: Nest = field(default_factory=lambda: Nest([]))
     values: list[SSAValue] = field(default_factory=list)
     sources: int = 0
+    folds: int = 0
     reads: dict[SSAValue, dict[Read, Site]] = field(default_factory=dict)
     _seen: set[Node] = field(default_factory=set)
     _inlined: dict[Node, Node] = field(default_factory=dict)
@@ -92,7 +93,7 @@ class Group:
         transforms.rewrite_nest(self.nest, lambda update: [change(update)])
         for tensor in self.reads:
             del self.readers[tensor][self]
-        self.reads, self._seen = {}, set()
+        self.reads, self._seen, self.folds = {}, set(), 0
         for update in self.nest.updates:
             self._register(update.roots, Site(update.loops))
 
@@ -104,6 +105,7 @@ class Group:
             if node in self._seen:
                 continue
             self._seen.add(node)
+            self.folds += isinstance(node, Fold)
             if isinstance(node, Read):
                 self.reads.setdefault(node.tensor, {})[node] = site
                 self.readers.setdefault(node.tensor, {})[self] = None

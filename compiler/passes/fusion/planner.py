@@ -19,6 +19,7 @@ from kcompile.passes.fusion.stages import Stage, Stages
 
 # The code, in nodes, that inlining one map may copy. This keeps compile time linear.
 _MOST_COPIED = 600
+_MOST_FOLDS = 4
 # What a kernel of its own costs, so that a handful of elements is computed again rather than stored.
 _LAUNCH = 4000
 # What a vector's worth of arithmetic costs where it must run one element at a time.
@@ -138,6 +139,9 @@ class _Planner:
             self.put_rows_outermost(stage, groups[0])
         sites = [pair for group in groups for pair in group.reads[stage.value].items()]
         too_long = any(group.is_long for group in groups)
+        # Each pass over a row computes again all that came before it, so a chain of them is cut now and then.
+        in_a_pass = any(site.folds or site.loops[-1] in read.free for read, site in sites if site.loops)
+        too_long = too_long or (in_a_pass and cost.folds > 2 and any(group.folds >= _MOST_FOLDS for group in groups))
         if too_long or (len(sites) - 1) * cost.nodes > _MOST_COPIED * (4 if len(sites) == 2 else 1):
             return "inlining it would make the code too long"
         elements, moved = self.costs.count(type.numel), self.costs.element(type)
