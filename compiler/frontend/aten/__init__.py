@@ -13,6 +13,7 @@ from kcompile.frontend.aten import (  # noqa: F401 (importing a module enters it
     resampling,
     segments,
     selection,
+    special,
     views,
 )
 from kcompile.frontend.aten.builder import Builder, Tensor

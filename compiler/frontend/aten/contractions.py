@@ -5,12 +5,14 @@ from __future__ import annotations
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
-from kcompile.frontend.aten.builder import At, Scalar, Tensor, widened
+from kcompile.frontend.aten.builder import At, Scalar, Tensor, scalar, widened
 from kcompile.frontend.aten.formulas import equal
+from kcompile.frontend.aten.indexing import index_select
 from kcompile.frontend.aten.reductions import norm
+from kcompile.frontend.aten.selection import owners
 from kcompile.frontend.aten.table import Call, axis, decline_unless, lowers
 from kcompile.nests import build
-from kcompile.nests.build import cast, select
+from kcompile.nests.build import apply, cast, select
 from kcompile.nests.scalars import Node, Var
 
 _SMALL_MATRIX = 16  # elements of the operand that a whole row is multiplied by, as in points @ rotation
@@ -101,6 +103,18 @@ def _cross(b: Call, x: Tensor, y: Tensor, dim: int) -> Tensor:
     return b.concat(
         [b.compute(b.dtype, lambda p, q, r, s: p * q - r * s, xs[i], ys[j], xs[j], ys[i]) for i, j in pairs], dim
     )
+
+
+@lowers("_pdist_forward")
+def _pdist(b: Call, x: Tensor, order: Scalar) -> Tensor:
+    decline_unless(x.dtype in (DType.F32, DType.F64) and 0 not in (*x.shape, *b.shape))
+    count, pairs = x.shape[0], b.shape[0]
+    starts = b.map(lambda row: apply("floordiv", row * (scalar(2 * count - 1, row.dtype) - row), 2), b.iota(count))
+    firsts = owners(b, starts, pairs)
+    skipped = index_select(b, starts, 0, firsts, "given")
+    seconds = b.map(lambda pair, first, skipped: pair - skipped + first + 1, b.iota(pairs), firsts, skipped)
+    gaps = b.map(lambda x, y: x - y, *(index_select(b, x, 0, rows, "given") for rows in (firsts, seconds)))
+    return norm(b, gaps, order, [1], False)
 
 
 @lowers("_cdist_forward")

@@ -8,7 +8,7 @@ from typing import Any
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.frontend.aten.builder import At, Scalar, Tensor, scalar
-from kcompile.frontend.aten.formulas import equal
+from kcompile.frontend.aten.formulas import equal, floor
 from kcompile.frontend.aten.table import Call, decline_unless, lowers
 from kcompile.nests.build import apply, bitcast, cast, select
 from kcompile.nests.scalars import Node
@@ -91,31 +91,33 @@ def _iota(b: Call, length: Size, start: Scalar, step: Scalar, *options: Any) -> 
     return _arange(b, start, 0, step)
 
 
-def _spaced(at: Node, start: Scalar, end: Scalar, steps: Size, dtype: DType) -> Node:
-    """The first half counts up from the start and the second down from the end, so that both ends are exact."""
-    first, last = scalar(start, dtype), scalar(end, dtype)
-    if steps == 1:
-        return first
-    step = (last - first) / scalar(steps - 1, dtype)
-    remaining = cast(scalar(steps - 1, DType.I64) - at, dtype)
-    is_early = (at < scalar(steps // 2, DType.I64)) | equal(at, 0)
-    return select(equal(at, 0), first, select(is_early, first + step * cast(at, dtype), last - step * remaining))
+def _spaced(b: Call, start: Tensor | Scalar, end: Tensor | Scalar, steps: Size) -> Tensor:
+    """In f64. The first half counts up from the start and the second down from the end, so that both are exact."""
+    decline_unless(b.dtype.is_float)
+
+    def element(at: Node, first: Node, last: Node, count: Node) -> Node:
+        step = (last - first) / (count - 1)
+        inner = select(at < floor(count / 2), first + step * at, last - step * (count - 1 - at))
+        return select(equal(at, 0), first, inner)
+
+    return b.compute(DType.F64, element, b.iota(b.shape[0]), start, end, steps)
 
 
-@lowers("linspace")
-def _linspace(b: Call, start: Scalar, end: Scalar, steps: Size, *options: Any) -> Tensor:
-    decline_unless(b.dtype in (DType.F32, DType.F64))
-    return b.map(lambda at: cast(_spaced(at, start, end, steps, DType.F64), b.dtype), b.iota(b.shape[0]))
+_ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
 
 
-@lowers("logspace")
-def _logspace(b: Call, start: Scalar, end: Scalar, steps: Size, base: Scalar, *options: Any) -> Tensor:
-    decline_unless(b.dtype in (DType.F32, DType.F64))
+@lowers(" ".join(f"linspace{overload}" for overload in _ENDS))
+def _linspace(b: Call, start: Tensor | Scalar, end: Tensor | Scalar, steps: Size, *options: Any) -> Tensor:
+    return _spaced(b, start, end, steps)
 
-    def element(at: Node) -> Node:
-        return cast(apply("pow", scalar(base, DType.F64), _spaced(at, start, end, steps, DType.F64)), b.dtype)
 
-    return b.map(element, b.iota(b.shape[0]))
+@lowers(" ".join(f"logspace{overload}" for overload in _ENDS))
+def _logspace(
+    b: Call, start: Tensor | Scalar, end: Tensor | Scalar, steps: Size, base: Scalar, *options: Any
+) -> Tensor:
+    return b.compute(
+        DType.F64, lambda exponent, base: apply("pow", base, exponent), _spaced(b, start, end, steps), base
+    )
 
 
 @lowers("eye eye.m")

@@ -154,7 +154,7 @@ def _group_norm(
     groups: int,
     eps: Scalar,
 ) -> list[Tensor]:
-    decline_unless(x.numel != 0)
+    decline_unless(0 not in x.shape[1:])
     grouped = _grouped(b, x, groups)
     mean, _, rstd = _statistics(b, grouped, range(2, grouped.rank), eps)
     y = _normalised(b, grouped, mean, rstd, _per_group(b, weight, grouped), _per_group(b, bias, grouped))

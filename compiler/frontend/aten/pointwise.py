@@ -175,6 +175,9 @@ def _gcd(x: Node, y: Node) -> Node:
 
 
 def _lcm(x: Node, y: Node) -> Node:
+    # As in C, narrow integers multiply as int.
+    wide = x.dtype if x.dtype.itemsize >= 4 else DType.I32
+    x, y = cast(x, wide), cast(y, wide)
     divisor = _gcd(x, y)
     return select(equal(divisor, 0), 0, absolute(apply("truncdiv", x, divisor) * y))
 
@@ -245,6 +248,7 @@ enter(
         "clamp clamp.Tensor": clamp,
         "clamp_min clamp_min.Tensor": lambda x, low: clamp(x, low, None),
         "clamp_max clamp_max.Tensor": lambda x, high: clamp(x, None, high),
+        "ldexp.Tensor": lambda x, y: cast(x, DType.F64) * apply("exp2", cast(y, DType.F64)),
         "atan2": _primitive("atan2"),
         "hypot": _primitive("hypot"),
         "copysign.Tensor copysign.Scalar": _primitive("copysign"),

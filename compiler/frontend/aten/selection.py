@@ -9,8 +9,9 @@ from kcompile.dialects import primitives
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
-from kcompile.frontend.aten.builder import At, Builder, Domain, Tensor, common_shape, replaced, scalar, widened
-from kcompile.frontend.aten.formulas import equal, is_nan, maximum, unequal
+from kcompile.frontend.aten.builder import At, Builder, Domain, Scalar, Tensor, common_shape, replaced, scalar, widened
+from kcompile.frontend.aten.formulas import equal, is_nan, maximum, minimum, unequal
+from kcompile.frontend.aten.indexing import index_select
 from kcompile.frontend.aten.reductions import is_chosen, position_dtype
 from kcompile.frontend.aten.table import Call, axis, decline_unless, lowers
 from kcompile.nests import build
@@ -81,6 +82,34 @@ def _bincount(b: Call, x: Tensor, weights: Tensor | None, least: Size) -> Tensor
     domain, zeros = Domain(x.shape), b.full(b.shape, 0, b.dtype)
     at = [domain.look(x, domain.at, b.shape[0])]
     return b.update("add", domain, zeros, at, weights or b.full([], 1, b.dtype), domain.at if weights else ())
+
+
+@lowers("histc")
+def _histc(b: Call, x: Tensor, bins: Size, low: Scalar, high: Scalar) -> Tensor:
+    is_given = isinstance(low, int | float) and isinstance(high, int | float) and -math.inf < low < high < math.inf
+    decline_unless(is_given and x.dtype in primitives.FLOATS)
+
+    def place(x: Node, low: Node, high: Node, bins: Node) -> Node:
+        return minimum((x - low) * bins / (high - low), bins - 1)
+
+    domain = Domain(x.shape)
+    domain.restrict(b.map(lambda x: (x >= scalar(low, x.dtype)) & (x <= scalar(high, x.dtype)), x), domain.at)
+    at = [domain.look(b.cast(b.compute(x.dtype, place, x, low, high, bins), DType.I64), domain.at, b.shape[0], "clamp")]
+    return b.update("add", domain, b.full(b.shape, 0, DType.I64), at, b.full([], 1, DType.I64), ())
+
+
+@lowers("unique_consecutive")
+def _unique_consecutive(b: Call, x: Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> list[Tensor]:
+    decline_unless(dim is None and x.rank and x.numel != 0 and not x.dtype.is_half)
+    flat, count = b.reshape(x, [x.numel]), b.shape[0]
+    before = b.view(flat, flat.shape, lambda at: [at[0] - 1], fill=0)
+    is_first = b.map(lambda x, before, at: equal(at, 0) | unequal(x, before), flat, before, b.iota(x.numel))
+    starts = b.positions(is_first, count)
+    following = b.view(starts, [count], lambda at: [at[0] + 1], fill=-1)
+    counts = b.map(lambda start, stop: select(stop < 0, build.index(x.numel), stop) - start, starts, following)
+    extras = [(with_inverse, _ranks(b, is_first)), (with_counts, counts)]
+    chosen = [extra if wanted else b.full(b.shape_of(k), 0, DType.I64) for k, (wanted, extra) in enumerate(extras, 1)]
+    return [index_select(b, flat, 0, starts, "given"), *chosen]
 
 
 def owners(b: Builder, starts: Tensor, count: Size) -> Tensor:
