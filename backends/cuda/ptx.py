@@ -36,7 +36,7 @@ _SAFE_INTRINSIC = re.compile(
     r"|[su](?:add|sub|mul)\.with\.overflow|[su](?:add|sub)\.sat|lifetime\.(?:start|end))\.|assume$|nvvm\.)"
 )
 _SYMBOL = re.compile(r'^(define|declare)\b[^@\n]*@"?([^"(\n]*)"?\(', re.M)
-_UNSAFE_INSTRUCTION = re.compile(r"= (frem|atomicrmw \w+ ptr[^,]*, <|[su](?:div|rem) i128)")
+_UNSAFE_INSTRUCTION = re.compile(r"^\s*%\S+ = (frem|atomicrmw \w+ ptr[^,]*, <|[su](?:div|rem) i128)", re.M)
 
 
 def architecture(requested: str) -> str:
@@ -106,15 +106,26 @@ def _compile(text: str, arch: str, libdevice: Path | None) -> str:
 
 
 def _link(module: llvm.ModuleRef, path: Path, context: llvm.ContextRef) -> None:
+    wanted = sorted(function.name for function in module.functions if function.name.startswith("__nv_"))
+    module.link_in(llvm.parse_bitcode(_excerpt(path, tuple(wanted), module.data_layout), context))
+    for function in module.functions:
+        if function.linkage == llvm.Linkage.linkonce_odr:
+            function.linkage = "internal"
+
+
+@functools.lru_cache(256)
+def _excerpt(path: Path, names: tuple[str, ...], layout: str) -> bytes:
+    """The bitcode of these functions and what they call. Parsing all of libdevice takes longer than most kernels."""
+    context = llvm.create_context()
     try:
         library = llvm.parse_bitcode(path.read_bytes(), context)
     except (OSError, RuntimeError) as error:
         raise BackendUnavailable(message(f"cannot read libdevice at {path}", None, [str(error).strip()])) from None
-    library.triple, library.data_layout = module.triple, module.data_layout
     for function in library.functions:
         if not function.is_declaration:
-            function.linkage = "linkonce_odr"  # the linker then takes only what is called
-    module.link_in(library)
-    for function in module.functions:
-        if function.linkage == llvm.Linkage.linkonce_odr:
-            function.linkage = "internal"
+            function.linkage = "linkonce_odr"  # the linker then takes only what is declared on the other side
+    excerpt = llvm.parse_assembly("".join(f"declare void @{name}()\n" for name in names), context)
+    for module in (library, excerpt):
+        module.triple, module.data_layout = TRIPLE, layout
+    excerpt.link_in(library)
+    return excerpt.as_bitcode()

@@ -92,8 +92,8 @@ class _Queue:
 
     def after_earlier_calls(self, launcher: Callable[..., Failure], *arguments: object) -> Failure:
         """With deferred checks, a call begins by raising what earlier ones are known to have found."""
-        mailbox = self.mailbox()
-        failure = mailbox.take() if mailbox.words[0] and not self.driver.capturing() else None
+        mailbox = mailboxes.deferred.get((self.driver, self.device))
+        failure = mailbox.take() if mailbox and mailbox.words[0] and not self.driver.capturing() else None
         return failure or launcher(*arguments)
 
     def left_behind(self) -> Failure:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.attributes import WARP
@@ -12,10 +14,10 @@ from kcompile.backends.cuda.schedule.site import ENOUGH_THREADS, Site, power_of_
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
-from kcompile.nests import transforms
+from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
-from kcompile.nests.scalars import Bound, Fold, Node, Read, Scan, Var, While, bounds_in
+from kcompile.nests.scalars import TRUE, Bound, Fold, Node, Read, Scan, Var, While, bounds_in
 
 LARGEST_TEAM = 512  # which leaves each thread 128 registers
 STEPS = 4  # vectors for each lane of a team: enough to keep loads in flight, few enough to keep a row in registers
@@ -55,6 +57,12 @@ def _common_loops(updates: Sequence[Update]) -> list[Var]:
             break
         common.append(variables[0])
     return common
+
+
+class _Grid(NamedTuple):
+    variable: Var
+    places: dict[Var, Size]  # what each row's variable is, in terms of it
+    exists: Node
 
 
 class Layout:
@@ -157,9 +165,30 @@ class Layout:
         change(self.nest, {u: [rewrites[u.loops].update(u, fresh[u.loops])] for u in self.updates})
         return True
 
+    def lines(self) -> _Grid:
+        grid = Var(sizes.product(variable.extent for variable in self.rows))
+        return _Grid(grid, _unravelled(grid, self.rows), TRUE)
+
+    def tiles(self) -> _Grid | None:
+        """For a transpose, where two loops each run along some of the memory: a warp takes 4 by 8, a block 8 by 32."""
+        if len(self.rows) < 2 or self.lengths:
+            return None
+        *others, across = self.rows
+        down = max(others, key=self.votes.__getitem__)
+        if 4 * self.votes[down] < self.votes[across] or min(self.site.count([v]) for v in (down, across)) < WARP:
+            return None
+        others.remove(down)
+        counts = [sizes.ceil_divide(down.extent, 8), sizes.ceil_divide(across.extent, 32)]
+        extents = [*(variable.extent for variable in others), *counts, 2, 4, 4, 8]
+        grid = Var(sizes.product(extents))
+        *outer, block_row, block_column, warp_row, warp_column, row, column = unravel(grid, extents)
+        tiled = {down: block_row * 8 + warp_row * 4 + row, across: block_column * 32 + warp_column * 8 + column}
+        in_rows, in_columns = (build.non_negative(variable.extent - 1 - at) for variable, at in tiled.items())
+        return _Grid(grid, dict(zip(others, outer, strict=True)) | tiled, in_rows & in_columns)
+
     def flatten(self) -> None:
         """Makes one loop of the rows, and one of each plain run of inner loops."""
-        grid = Var(sizes.product(variable.extent for variable in self.rows))
+        grid, places, exists = self.tiles() or self.lines()
         # Rewriting renames the variables of inner loops, so what is decided about them goes by their extents.
         shared_out = {
             variable.extent: self.votes[variable] for variable in sorted(self.lanes, key=self.votes.__getitem__)
@@ -169,16 +198,16 @@ class Layout:
         for loops in dict.fromkeys(inner.values()):
             shared = any(other[:1] == loops[:1] and other != loops for other in inner.values())
             apart = not loops or shared or self.scanned or any(_needs_some(fold, loops) for fold in self.folds)
-            values, named = _unravelled(grid, self.rows), [grid]
+            values, named = dict(places), [grid]
             for run in [[loop] for loop in loops] if apart else [self.by_speed(loops)]:
                 named.append(first_variable(sizes.product(loop.extent for loop in run), named))
                 values |= _unravelled(named[-1], run)
                 if self.lanes.intersection(run):
                     shared_out[named[-1].extent] = sum(self.votes[loop] for loop in run)
-            pieces[loops] = Rewrite(values), tuple(named)
-        changed = {update: [pieces[loops][0].update(update, pieces[loops][1])] for update, loops in inner.items()}
-        change(self.nest, changed)
-        self.study([update for (update,) in changed.values()])
+            pieces[loops] = Rewrite(values, exists), tuple(named)
+        moved = [pieces[loops][0].update(update, pieces[loops][1]) for update, loops in inner.items()]
+        self.study([replace(update, mask=update.mask & exists) for update in moved])
+        change(self.nest, {old: [new] for old, new in zip(inner, self.updates, strict=True)})
         self.rows = [grid]
         self.lengths = self.inner_lengths()
         self.lanes = {variable for variable in self.lengths if variable.extent in shared_out}

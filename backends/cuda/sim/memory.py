@@ -45,7 +45,7 @@ class Window:
     start: int = 0  # of the window in the buffer
     stride: int = 0  # between the copies of blocks, for shared memory, or of threads, for local memory
     element: int = 4
-    gaps: Array | None = None  # for a strided view, which elements of the span are not its own
+    own: Array | None = None  # for a view with gaps, which elements of its span it has
 
 
 def variable_address(number: int) -> int:
@@ -80,13 +80,13 @@ def mark_uninitialised(tensor: torch.Tensor) -> None:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, Array | None]:
-    """How many elements lie from the tensor's first to its last, and which of them it skips."""
+    """How many elements lie from the tensor's first to its last, and which are its own if not all are."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor.numel(), None
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    gaps = np.ones(span, bool)
-    np.lib.stride_tricks.as_strided(gaps, tuple(tensor.shape), tensor.stride())[...] = False
-    return span, gaps if gaps.any() else None
+    own = np.zeros(span, bool)  # only the pages that are marked cost anything
+    np.lib.stride_tricks.as_strided(own, tuple(tensor.shape), tensor.stride())[...] = True
+    return span, None if span <= tensor.numel() and own.all() else own
 
 
 class Memory:
@@ -104,11 +104,11 @@ class Memory:
         if written is not None and len(written) != len(data):  # resized since
             written = None
         buffer = self.storages.setdefault(storage.data_ptr(), Buffer(data, written))
-        span, gaps = _span(tensor)
+        span, own = _span(tensor)
         element, pointer = tensor.element_size(), tensor.data_ptr()
         address = ((2 * number + 3) << _ARGUMENT_BITS - 1) + pointer % 256
         start = pointer - first if span else 0
-        window = Window(f"argument {number}", "global", buffer, address, span * element, start, 0, element, gaps)
+        window = Window(f"argument {number}", "global", buffer, address, span * element, start, 0, element, own)
         self.windows[_key(address)] = window
         return address
 
@@ -125,7 +125,7 @@ class Memory:
         window = self.windows.get(_key(int(addresses[0])))
         if window and window.size >= width:
             offsets = addresses - np.uint64(window.address)
-            if offsets.max() <= window.size - width and window.gaps is None:
+            if offsets.max() <= window.size - width and window.own is None:
                 if int(np.bitwise_or.reduce(addresses)) % width == 0:
                     yield window, slice(None), offsets.view(np.int64)
                     return
@@ -146,8 +146,8 @@ def owned_bytes(window: Window, offsets: Array, width: int) -> Array:
     """For each access, which of its bytes are the window's."""
     places = offsets[:, None] + np.arange(width)
     owned = (places >= 0) & (places < window.size)
-    if window.gaps is not None:
-        owned &= ~window.gaps[np.where(owned, places // window.element, 0)]
+    if window.own is not None:
+        owned &= window.own[np.where(owned, places // window.element, 0)]
     return owned
 
 
@@ -159,6 +159,6 @@ def _check(window: Window, positions: Array, offsets: Array, width: int, atomic:
     for kind, right in (("out-of-bounds access", inside), ("misaligned access", aligned)):
         if not right.all():
             k = right.argmin()
-            layout = f"{window.size} bytes" + (", with gaps" if window.gaps is not None else "")
+            layout = f"{window.size} bytes" + (", with gaps" if window.own is not None else "")
             detail = f"It accesses {width} bytes at offset {offsets[k]} of {window.name} ({window.space}, {layout})."
             raise Fault(kind, int(positions[k]), detail)

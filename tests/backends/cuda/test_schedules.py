@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from differential import assert_same, check
+from differential import assert_same, check, on_target
 
 import kcompile
 from kcompile.backends.cuda.sim.counters import sector_use
@@ -106,6 +106,11 @@ def test_short_records(gpu, count, channels, dtype):
     check(rotate, (torch.rand(count, channels) * 9).floor().to(dtype), target=gpu)
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (3, 45, 45)])
+def test_a_transpose_goes_by_tiles(shape):
+    assert sector_use(counted(lambda x, y: x + y.mT, torch.randn(shape), torch.randn(shape))) > 0.4
+
+
 def test_a_long_reduction_is_shared_among_blocks_without_atomics():
     first, *rest = counted(lambda x: x.sum(0), torch.randn(4096, 32))
     assert first.blocks > 1 and not any(launch.global_atomics for launch in (first, *rest))
@@ -189,6 +194,27 @@ def test_a_hub_row_is_shared_among_threads(gpu, width):
     compiled = check(spmm, *arguments, target=gpu)
     if gpu == "cuda-sim":
         assert len(kcompile.explain(compiled, *arguments).kernels) == 2
+
+
+def bags(table, ids, offsets):
+    return F.embedding_bag(ids, table, offsets, mode="sum", include_last_offset=True)
+
+
+def test_balanced_rows_with_changing_sizes_and_malformed_limits(gpu):
+    compiled, table = kcompile.compile(bags, target=gpu, strict=True), torch.randn(50, 4)
+    for ends in ([0, 5, 17_000, 17_000, 17_130], [0, 128, 256, 300, 700, 18_001], [0, 2, 3]):
+        assert_same(bags, compiled, table, torch.randint(50, (ends[-1],)), torch.tensor(ends), target=gpu)
+    for ends in ([0, 9000, 300, 17_000], [0, 300, 99_000, 17_000]):
+        with pytest.raises(kcompile.BoundsError):
+            compiled(*on_target((table, torch.randint(50, (17_000,)), torch.tensor(ends)), gpu))
+
+
+def test_offsets_beyond_32_bits():
+    storage = torch.empty(2**32 + 64, dtype=torch.uint8)  # never touched but at the ends of its rows
+    x = storage.as_strided((3, 16), (2**31, 1)).copy_(torch.arange(48).view(3, 16))
+    compiled = kcompile.compile(lambda x, index: (x[index], x.sum(1)), target="cuda-sim")
+    rows, sums = compiled(x, torch.tensor([2, 1]))
+    assert torch.equal(rows, x[[2, 1]]) and torch.equal(sums, x.sum(1))
 
 
 def messages(x, source, target, weight):
