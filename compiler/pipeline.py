@@ -191,8 +191,8 @@ class Compilation:
                 if isinstance(value.type, TensorType) and value not in results:
                     live[value] = sizes.estimate(value.type.numel, self.function.hints) * value.type.dtype.itemsize
             peak = max(peak, sum(live.values()) + scratch.get(op, 0))  # type: ignore[call-overload]
-            for value in op.operands if isinstance(op, launches.FreeOp | host.YieldOp) else ():
-                live.pop(value, None)
+            for freed in op.operands if isinstance(op, launches.FreeOp | host.YieldOp) else ():
+                live.pop(freed, None)
         return peak
 
     def load(self) -> Callable[..., tuple[Any, ...]]:

@@ -69,7 +69,7 @@ class FuncOp(IRDLOperation):
     traits = traits_def(IsolatedFromAbove())
 
     def __init__(self, name: str, body: Block, names: Sequence[str], hints: Mapping[str, int]) -> None:
-        properties = {
+        properties: dict[str, Attribute] = {
             "sym_name": StringAttr(name),
             "names": ArrayAttr(map(StringAttr, names)),
             "size_hints": DictionaryAttr({symbol: IntAttr(value) for symbol, value in hints.items()}),

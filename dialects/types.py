@@ -223,7 +223,7 @@ class TensorType(Data[TensorFields], TypeAttribute):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> TensorFields:
         with parser.in_angle_brackets():
-            dtype = parser.parse_str_enum(DType)
+            dtype = DType(parser.parse_keyword_in([dtype.value for dtype in DType]))
             shape = syntax.parse_sizes(parser)
             parser.parse_punctuation(",")
             device = parser.parse_identifier_or_str_literal()

@@ -109,4 +109,4 @@ def _launcher(kernel: Kernel, library: Any) -> Callable[..., Failure]:
     }
     source = "\n    ".join([f"def launch({', '.join([*tensors, *numbers, *symbols.values()])}):", *lines])
     exec(compile(source, f"<kcompile launcher of {kernel.name}>", "exec"), namespace)
-    return namespace.pop("launch")  # type: ignore[return-value]
+    return namespace.pop("launch")

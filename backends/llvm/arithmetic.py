@@ -69,7 +69,7 @@ class Arithmetic(Function):
 
     def maths(self, function: str, *operands: Value) -> Value:
         first = operands[0]
-        symbol, definitions = maths.define(function, first.dtype.value, first.lanes, self.module.features)  # type: ignore[arg-type]
+        symbol, definitions = maths.define(function, first.dtype.value, first.lanes, self.module.features)
         self.module.symbols.update(definitions)
         return Value(self.call(symbol, first.type, operands), first.dtype, first.lanes)
 

@@ -17,7 +17,7 @@ class FailedAssertion(errors.Error, AssertionError):
     """An `assert` on tensor values did not hold."""
 
 
-class LinAlgError(errors.Error, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
+class LinAlgError(errors.Error, torch.linalg.LinAlgError):
     """A matrix is singular, or not positive definite."""
 
 
@@ -55,7 +55,7 @@ class Blame(NamedTuple):
         if isinstance(cause, errors.Error):
             return cause
         kind: type[errors.Error]
-        if isinstance(cause, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        if isinstance(cause, torch.linalg.LinAlgError):
             kind = LinAlgError
         elif isinstance(cause, IndexError):
             kind = errors.BoundsError

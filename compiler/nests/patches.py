@@ -38,8 +38,8 @@ def as_map(result: Result) -> Result | None:
     if set(iteration) != set(update.loops):
         return None
     reached: Node = TRUE
-    for loop, value in iteration.items():
-        reached &= build.in_range(value, loop.extent)
+    for loop, step in iteration.items():
+        reached &= build.in_range(step, loop.extent)
     rewrite = Rewrite(iteration, reached)
     for coordinate, position in fixed:
         reached &= build.in_range(position - rewrite.size(coordinate), 1)

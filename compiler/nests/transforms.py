@@ -188,12 +188,14 @@ def unroll_loops(nest: Nest, chosen: Callable[[Update, Var], bool]) -> None:
     """Unrolls the loops of constant extent that are `chosen`."""
 
     def pieces(update: Update) -> Iterator[tuple[Rewrite, tuple[Var, ...]] | None]:
-        unrolled = [loop for loop in update.loops if isinstance(loop.extent, int) and chosen(update, loop)]
+        unrolled = {
+            loop: range(loop.extent) for loop in update.loops if isinstance(loop.extent, int) and chosen(update, loop)
+        }
         if not unrolled:
             yield None
             return
         rest = [loop for loop in update.loops if loop not in unrolled]
-        for point in itertools.product(*(range(int(loop.extent)) for loop in unrolled)):  # type: ignore[call-overload]
+        for point in itertools.product(*unrolled.values()):
             yield reloop(update, dict(zip(unrolled, point, strict=True)), rest)
 
     rewrite_nest(nest, pieces)

@@ -71,7 +71,8 @@ def _reads_only_where_it_stores(kernel: Operation, target: int, tensor: SSAValue
     if isinstance(loop, loops.ForOp) and any(isinstance(op, loops.ForOp) for op in loop.body.block.ops):
         return False
     while isinstance(loop, loops.ForOp):
-        loop, depth = loop.parent_op(), depth + (loop.extent != 1)
+        depth += loop.extent != 1
+        loop = loop.parent_op()
 
     def element(access: scalars.AccessOp) -> object:
         return access.sizes, tuple(access.indices)

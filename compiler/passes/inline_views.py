@@ -52,8 +52,8 @@ class InlineViews(ModulePass):
                     maps.add(value)
                     if _computes_nothing(result.updates[0].value):
                         views[value] = result.updates[0]
-        for value, update in reversed(views.items()):
-            _keep_as_view(value, update, maps)
+        for view, update in reversed(views.items()):
+            _keep_as_view(view, update, maps)
 
 
 def _look_through(nest: Nest, views: dict[SSAValue, Update], rewrite: Rewrite) -> bool:

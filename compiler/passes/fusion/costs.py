@@ -37,7 +37,7 @@ class Cost(NamedTuple):
     folds: float = 0
 
     def scaled(self, share: float, copies: int) -> Cost:
-        return Cost(*(part * share for part in self[:3]), self.nodes * copies, self.folds)
+        return Cost(self.arithmetic * share, self.memory * share, self.reads * share, self.nodes * copies, self.folds)
 
 
 def _total(costs: Iterable[Cost]) -> Cost:
@@ -110,8 +110,8 @@ class Costs:
                 moved = GATHER * sum(shares) if is_gather else self.element(type_of(tensor)) * max(shares)
                 cone[value if is_gather else None, tensor] = Cost(memory=moved, reads=sum(shares))
                 continue
-            for key, cost in self._cones[tensor].items():
-                cone[key] = max(cost.scaled(sum(shares), len(shares)), cone.get(key, Cost()))
+            for key, part in self._cones[tensor].items():
+                cone[key] = max(part.scaled(sum(shares), len(shares)), cone.get(key, Cost()))
         return cone
 
     def _times(self, node: Node, trips: Mapping[Var, float]) -> float:

@@ -201,5 +201,5 @@ class _Planner:
             replacements += zip(group.values, op.results, strict=True)
         for old, new in replacements:
             old.replace_all_uses_with(new)
-        for op in dead:
-            self.block.erase_op(op)
+        for replaced in dead:
+            self.block.erase_op(replaced)
