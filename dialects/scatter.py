@@ -36,7 +36,7 @@ _SPMM_COMBINERS = {"sparse_coo": ("add",), "sparse_csr": ("add", "max", "min")}
 class Lookup(NamedTuple):
     """An index that is read, then bounded below `size`."""
 
-    index: Access
+    access: Access
     size: Size
     mode: str
 
@@ -51,7 +51,7 @@ class Indexing(NamedTuple):
 
     @property
     def accesses(self) -> tuple[Access, ...]:
-        return (*self.data, *(lookup.index for lookup in self.lookups), *([self.mask] if self.mask else []))
+        return (*self.data, *(lookup.access for lookup in self.lookups), *([self.mask] if self.mask else []))
 
 
 class IndexingOp(TensorOp):
@@ -90,8 +90,8 @@ class IndexingOp(TensorOp):
         for access in data:
             access.verify(len(domain) + len(lookups))
         for lookup in lookups:
-            lookup.index.verify(len(domain))
-            require(dtype_of(lookup.index.tensor) in INTEGERS, "an index must be an integer")
+            lookup.access.verify(len(domain))
+            require(dtype_of(lookup.access.tensor) in INTEGERS, "an index must be an integer")
             require(lookup.mode in BOUND_MODES, f"unknown mode '{lookup.mode}'")
         if mask:
             mask.verify(len(domain))
@@ -106,7 +106,7 @@ class IndexingOp(TensorOp):
         printer.print_list(data, lambda access: variables.print_access(printer, access), " from ")
         for name, lookup in zip(variables.names[len(domain) :], lookups, strict=True):
             printer.print_string(f" with {name} = {lookup.mode} ")
-            variables.print_access(printer, lookup.index)
+            variables.print_access(printer, lookup.access)
             printer.print_string(f" < {sizes.spell(lookup.size)}")
         if mask:
             printer.print_string(" if ")
@@ -159,7 +159,8 @@ class GatherOp(IndexingOp):
 class UpdateOp(IndexingOp):
     """The base, with one element of the source combined into it for each point of the domain.
 
-    Where several points `set` one element, the last wins on the CPU and in deterministic mode.
+    Where several points `set` one element, the last wins on the CPU and in deterministic mode. f16 and bf16 may
+    accumulate in f32.
     """
 
     name = "scatter.update"

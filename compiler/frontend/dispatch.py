@@ -6,6 +6,7 @@ op in place becomes its functional twin and a write.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from kcompile import limits
 from kcompile.frontend import private, schemas, views
 from kcompile.frontend.graph import Constant, Meta, Value, leaves, mapped, same_extents
 from kcompile.frontend.overlap import check_writable
-from kcompile.frontend.recorder import PLAIN_TYPES, Recorder
+from kcompile.frontend.recorder import PLAIN_TYPES, Recorder, active
 from kcompile.frontend.storages import Alias
 from kcompile.frontend.symbols import SYMBOLIC, is_unbacked, settled, symbols_in
 from kcompile.frontend.user_code import unobserved
@@ -37,6 +38,20 @@ _FILLS: dict[Any, Any] = {
     **dict.fromkeys([aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.empty_strided], 0),
     **dict.fromkeys([aten.ones_like, aten.new_ones], 1),
     **dict.fromkeys([aten.full_like, aten.new_full, aten.fill], None),
+}
+
+
+def _ctc_loss(log_probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    steps, batch, _classes = log_probs.shape
+    states = active().symbols.unbacked(int, least=1)  # twice the longest target, and one
+    return log_probs.new_empty(batch), log_probs.new_empty((batch, steps, states))
+
+
+# What stands in for an op that fake tensors cannot run, or whose fake result cannot be used.
+_MISSING_FAKES: dict[Any, Callable[..., Any]] = {
+    aten._ctc_loss.Tensor: _ctc_loss,
+    aten._ctc_loss_backward.Tensor: lambda gradient, log_probs, *_: log_probs.new_empty(log_probs.shape),
+    aten._efficientzerotensor.default: aten.zeros.default,
 }
 
 
@@ -95,7 +110,7 @@ class Dispatch(private.TorchDispatchMode):
         fresh.clear()
         assumed: list[torch.SymBool] = []
         with self.recorder.symbols.collecting(assumed):
-            result = op(*self._on_one_device(op, args), **kwargs)
+            result = _MISSING_FAKES.get(op, op)(*self._on_one_device(op, args), **kwargs)
         self.recorder.symbols.in_use |= bool(fresh)
         for condition in assumed:
             if not symbols_in([condition]) & set(fresh):
@@ -238,6 +253,10 @@ class Dispatch(private.TorchDispatchMode):
             values = [self.recorder.read(item) for item in leaves(computed)]
             self._check_in_place(op, args, kwargs, written, values)
             result = self._returned(op, arguments)
+            is_cast = any(value.meta.dtype != meta.dtype for value, meta in zip(values, before, strict=True))
+            if is_cast and names[0] in kwargs and torch.Tag.pointwise not in twin.tags:
+                # Some ops compute in the dtype of `out`, some cast to it and some refuse it. Only eager knows which.
+                result, values = self._mutate_copies(op, args, kwargs, written)
         else:
             result, values = self._mutate_copies(op, args, kwargs, written)
         for tensor, meta, value in zip(written, before, values, strict=True):

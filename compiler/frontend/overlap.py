@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 
 from kcompile.frontend import private
+from kcompile.frontend.graph import Meta
 
 aten = torch.ops.aten
 
 _TOLERATE_EXPANDED = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_}
 _REFUSE_ANY_OVERLAP = {
+    aten.gather,
+    aten.index_select,
+    aten.take,
+    aten.put_,
     aten.index_add_,
     aten.index_copy_,
     aten.index_put_,
@@ -77,7 +82,8 @@ def check_writable(op: Any, written: Sequence[Tensor], operands: Sequence[Tensor
             )
         refuses_any = op.overloadpacket in _REFUSE_ANY_OVERLAP
         if refuses_any or op is aten.copy_.default or torch.Tag.pointwise in op.tags:
-            if any(other is not tensor and _collide(tensor, other, refuses_any) for other in operands):
+            is_read_too = refuses_any and sum(other is tensor for other in operands) > 1
+            if is_read_too or any(other is not tensor and _collide(tensor, other, refuses_any) for other in operands):
                 raise RuntimeError(
                     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
                     "single memory location. Please clone() the tensor before performing the operation."
@@ -88,9 +94,9 @@ def _collide(first: Tensor, second: Tensor, even_if_equal: bool) -> bool:
     if private.storage_identity(first) != private.storage_identity(second):
         return False
     holds = private.guard_or_false
-    if not all(holds(span(tensor) == tensor.numel()) and holds(tensor.numel() > 0) for tensor in (first, second)):
+    if not all(Meta.of(tensor).memory_order() is not None and holds(tensor.numel() > 0) for tensor in (first, second)):
         return False  # eager does not look further either
     a, b = first.storage_offset(), second.storage_offset()
     if holds(a == b) and holds(first.numel() == second.numel()):
-        return even_if_equal or first.stride() != second.stride()
+        return even_if_equal or any(holds(x != y) for x, y in zip(first.stride(), second.stride(), strict=False))
     return holds(a < b + second.numel()) and holds(b < a + first.numel())

@@ -6,7 +6,9 @@ when it comes from data: a decision on it must be a branch in the program, and a
 
 from __future__ import annotations
 
+import builtins
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +21,13 @@ from kcompile.frontend.private import ConstantSource, DimDynamic, PythonPrinter,
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBERS = (bool, int, float, *SYMBOLIC)
 _TYPICAL, _LARGE = 1024, 2**31
+MODULES = {"builtins": builtins, "math": math, "operator": operator, "torch": torch}
 _KINDS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def qualified(function: Callable[..., Any]) -> str:
+    """The name of a formula's function, in one of `MODULES`."""
+    return f"{function.__module__.lstrip('_')}.{function.__name__}"
 
 
 def kind_of(number: Any) -> type:
@@ -55,6 +63,7 @@ class Symbols(ShapeEnv):
         self.backed: list[Any] = []
         self.formulas: dict[sympy.Symbol, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         self.names: dict[sympy.Symbol, str] = {}  # those that the user gave, in specs
+        self._formula_roots: dict[sympy.Symbol, set[sympy.Symbol]] = {}
         self.in_use = False
         self._on_assumption = on_assumption
         self._hints: dict[sympy.Symbol, Any] = {}
@@ -91,12 +100,13 @@ class Symbols(ShapeEnv):
             result = self.number(value)
             self.backed.pop()
         self.formulas[result.node.expr] = (function, arguments)
+        self._formula_roots[result.node.expr] = symbols_in(arguments)
         return result != 0 if kind is bool else result
 
     def roots(self, expression: sympy.Basic) -> set[sympy.Symbol]:
         found = set(expression.free_symbols)
         for symbol in found & self.formulas.keys():
-            found = (found - {symbol}) | symbols_in(self.formulas[symbol][1])
+            found = (found - {symbol}).union(*(self.replace(root).free_symbols for root in self._formula_roots[symbol]))
         return found
 
     def is_unbacked(self, symbol: sympy.Symbol) -> bool:
@@ -198,7 +208,7 @@ class Symbols(ShapeEnv):
 
 
 class Printer(PythonPrinter):
-    """Python source for a symbolic number. It needs `math` and `torch` in scope, and `name` names the symbols."""
+    """Python source for a symbolic number. It needs `MODULES` in scope, and `name` names the symbols."""
 
     def __init__(self, symbols: Symbols, name: Callable[[sympy.Symbol], str] = str) -> None:
         super().__init__()
@@ -214,14 +224,13 @@ class Printer(PythonPrinter):
         if expr not in self._symbols.formulas:
             return self._name(expr)
         function, arguments = self._symbols.formulas[expr]
-        module = "math." if function.__module__ == "math" else ""
-        return f"{module}{function.__name__}({', '.join(map(self.number, arguments))})"
+        return f"{qualified(function)}({', '.join(map(self.number, arguments))})"
 
     def _print_Float(self, expr: sympy.Float) -> str:
         return _literal(float(expr))
 
     def _print_Not(self, expr: sympy.Expr) -> str:
-        return f"(not {self._print(expr.args[0])})"
+        return f"(not ({self._print(expr.args[0])}))"
 
     def _print_Piecewise(self, expr: sympy.Expr) -> str:
         *cases, (otherwise, _) = expr.args

@@ -7,6 +7,7 @@ A scatter, and the insertion of a small piece, start from their base, so that th
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,7 @@ from kcompile.nests.writer import write_nest
 _FEW_ROWS = 32
 _CHUNK = 1024
 _LONG_SCAN = 16 * _CHUNK
+_FEW_UPDATES = 16
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def _read(access: Access, values: Sequence[Size], mask: Node = TRUE) -> Node:
 
 
 def _all(conditions: Sequence[Node]) -> Node:
-    return functools.reduce(Node.__and__, conditions, TRUE)
+    return functools.reduce(operator.and_, conditions, TRUE)
 
 
 def _scalar(op: Operation, operands: list[Node]) -> Node:
@@ -247,8 +249,18 @@ def _update(op: scatter.UpdateOp, site: _Site) -> Result:
     if 0 in indexing.domain:
         return Result(op.type, [], op.combiner.data, base.tensor)
     values, mask = _looked_up(indexing, domain)
-    update = Update(domain, _coordinates(base, values), _read(source, values, mask), mask)
-    return Result(op.type, [update], op.combiner.data, base.tensor)
+    at, value, combiner = _coordinates(base, values), _read(source, values, mask), op.combiner.data
+    # Halves accumulate in an f32 copy, unless so few are updated that the copy would be most of the work.
+    is_sparse = _FEW_UPDATES * site.estimate(sizes.product(indexing.domain)) < site.estimate(op.type.numel)
+    if not op.type.dtype.is_half or combiner == "set" or is_sparse:
+        return Result(op.type, [Update(domain, at, value, mask)], combiner, base.tensor)
+    wide = TensorType.of(DType.F32, op.type.shape, op.type.device)
+    update = Update(domain, at, build.cast(value, DType.F32), mask)
+    return _converted(site.emit(Result(wide, [update], combiner, site.emit(_converted(base.tensor, wide)))), op.type)
+
+
+def _converted(tensor: SSAValue, type: TensorType) -> Result:
+    return tabulate(type, lambda at: build.cast(build.read(tensor, at), type.dtype))
 
 
 def _nonzero(op: scatter.NonzeroOp, site: _Site) -> Result:
@@ -290,13 +302,10 @@ def _spmm(op: scatter.SpmmOp, site: _Site) -> Result:
         return tabulate(op.type, of_row)
     entry, feature = variables([count, op.type.shape[1]])
     row, column = (build.read(indices[0], [dimension, entry]) for dimension in range(2))
-    updates = [Update((entry, feature), (build.bound(row, rows), feature), term(entry, column, feature))]
-    if wide is dtype:
-        return Result(op.type, updates if count != 0 else [], "add", 0)
-    totals = site.emit(
-        Result(TensorType.of(wide, op.type.shape, op.type.device), updates if count != 0 else [], "add", 0)
-    )
-    return tabulate(op.type, lambda at: build.cast(build.read(totals, at), dtype))
+    update = Update((entry, feature), (build.bound(row, rows), feature), term(entry, column, feature))
+    type = op.type if wide is dtype else TensorType.of(wide, op.type.shape, op.type.device)
+    totals = Result(type, [update] if count != 0 else [], "add", 0)
+    return totals if wide is dtype else _converted(site.emit(totals), op.type)
 
 
 _LOWERINGS: dict[type[Operation], Callable[[Any, _Site], Result]] = {

@@ -71,7 +71,7 @@ class _Selection:
         if indexing.mask:
             raise _NeedsCopy
         data = tuple(self.access(access, row) for access in indexing.data)
-        lookups = tuple(lookup._replace(index=self.access(lookup.index, row)) for lookup in indexing.lookups)
+        lookups = tuple(lookup._replace(access=self.access(lookup.access, row)) for lookup in indexing.lookups)
         return scatter.Indexing(self.shape(indexing.domain), data, lookups, self.mask_at(row))
 
     def value(self, value: SSAValue) -> SSAValue:

@@ -156,9 +156,6 @@ class Builder:
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype is dtype else self.map(lambda element: build.cast(element, dtype), x)
 
-    def widen(self, x: Tensor) -> Tensor:
-        return self.cast(x, widened(x.dtype))
-
     def full(self, shape: At, value: Scalar, dtype: DType) -> Tensor:
         return self.map(lambda: scalar(value, dtype), shape=shape)
 
@@ -246,12 +243,10 @@ class Builder:
         return self._tensor(scatter.GatherOp.of(indexing, self.tensor_type(x.dtype, domain.shape)))
 
     def update(self, combiner: str, domain: Domain, base: Tensor, at: At, source: Tensor, source_at: At) -> Tensor:
-        """`base[at]` combined with `source[source_at]` at each point. f16 and bf16 accumulate in f32."""
-        dtype = base.dtype if combiner == "set" else widened(base.dtype)
-        data = Access(self.cast(base, dtype).value, tuple(at)), Access(self.cast(source, dtype).value, tuple(source_at))
-        type = self.tensor_type(dtype, base.shape)
-        updated = self._tensor(scatter.UpdateOp.of(domain.indexing(*data), type, combiner=StringAttr(combiner)))
-        return self.cast(updated, base.dtype)
+        """`base[at]` combined with `source[source_at]` at each point."""
+        data = Access(base.value, tuple(at)), Access(self.cast(source, base.dtype).value, tuple(source_at))
+        type = self.tensor_type(base.dtype, base.shape)
+        return self._tensor(scatter.UpdateOp.of(domain.indexing(*data), type, combiner=StringAttr(combiner)))
 
     # ---- nests, for what slides a window or walks a row
 

@@ -58,8 +58,8 @@ def _reduced_into(
     include_self: bool,
 ) -> Tensor:
     """Scatters `source` over a domain of this shape. Along the `uniform` dimensions all elements are hit alike."""
-    combiner, wide = _COMBINERS[reduction], widened(base.dtype)
-    start = b.widen(base) if include_self else b.full(base.shape, primitives.identity(combiner, wide), wide)
+    combiner, wide = _COMBINERS[reduction], widened(base.dtype) if reduction == "mean" else base.dtype
+    start = b.cast(base, wide) if include_self else b.full(base.shape, primitives.identity(combiner, wide), wide)
     domain = Domain(shape)
     total = b.update(combiner, domain, start, target(domain), source, domain.at[: source.rank])
     if include_self and reduction != "mean":
@@ -189,7 +189,7 @@ def _embedding(b: Call, table: Tensor, ids: Tensor, *options: Any) -> Tensor:
 
 
 @lowers("embedding_dense_backward")
-def embedding_backward(b: Call, grad: Tensor, ids: Tensor, rows: Size, padding: Size, by_frequency: bool) -> Tensor:
+def _embedding_backward(b: Call, grad: Tensor, ids: Tensor, rows: Size, padding: Size, by_frequency: bool) -> Tensor:
     if by_frequency:
         domain = Domain(ids.shape)
         row = domain.look(ids, domain.at, rows)
@@ -226,7 +226,7 @@ def _put(b: Call, base: Tensor, index: Tensor, source: Tensor, accumulate: bool)
 class _Subscript(NamedTuple):
     """An index into `width` dimensions from `dim` on. Only a mask, as its positions, covers several."""
 
-    index: Tensor
+    positions: Tensor
     dim: int
     width: int
     mode: str
@@ -272,7 +272,7 @@ def _expect_mask_fits(b: Call, x: Tensor, mask: Tensor, dim: int) -> None:
 
 def _subscripted(x: Tensor, subscripts: Sequence[_Subscript], kept: Sequence[int], leading: int) -> tuple[Domain, At]:
     """The domain of `x[subscripts]`, and the coordinates in `x` of each point."""
-    shared, others = common_shape(subscript.index.shape for subscript in subscripts), [x.shape[dim] for dim in kept]
+    shared, others = common_shape(subscript.positions.shape for subscript in subscripts), [x.shape[dim] for dim in kept]
     domain = Domain((*others[:leading], *shared, *others[leading:]))
     end = leading + len(shared)
     at = dict(zip(kept, (*domain.at[:leading], *domain.at[end:]), strict=True))

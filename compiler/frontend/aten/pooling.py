@@ -73,7 +73,8 @@ def _over(combiner: str, x: Tensor, at: At, rank: int, windows: _Windows, value:
     spans = [windows(dim, coordinate) for dim, coordinate in enumerate(at[-rank:])]
 
     def tap(steps: At) -> Node:
-        place, inside = [span.start + step * span.step for span, step in zip(spans, steps, strict=True)], TRUE
+        place = [span.start + step * span.step for span, step in zip(spans, steps, strict=True)]
+        inside: Node = TRUE
         for position, span, size in zip(place, spans, x.shape[-rank:], strict=True):
             inside &= build.in_range(position, size) & build.non_negative(span.stop - 1 - position)
         found = value(place, cast(x.read((*at[:-rank], *place), inside), widened(x.dtype)))
@@ -234,7 +235,8 @@ def _col2im(b: Call, x: Tensor, image: At, kernel: At, dilation: At, padding: At
     blocks, taps = _block_counts(image, kernel, dilation, padding, stride), variables(kernel)
 
     def element(at: At) -> Node:
-        offsets, hits = [at[d - 2] + padding[d] - taps[d] * dilation[d] for d in range(2)], TRUE
+        offsets = [at[d - 2] + padding[d] - taps[d] * dilation[d] for d in range(2)]
+        hits: Node = TRUE
         block = [offset // step for offset, step in zip(offsets, stride, strict=True)]
         for d in range(2):
             hits &= build.in_range(block[d], blocks[d]) & build.non_negative(-(offsets[d] % stride[d]))

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
-from kcompile.frontend.aten.builder import At, Domain, Scalar, Tensor, replaced, scalar, widened
+from kcompile.frontend.aten.builder import At, Scalar, Tensor, replaced, scalar, widened
 from kcompile.frontend.aten.formulas import equal, maximum, unequal
-from kcompile.frontend.aten.indexing import embedding_backward, index_select
 from kcompile.frontend.aten.reductions import is_chosen
 from kcompile.frontend.aten.selection import owners
 from kcompile.frontend.aten.table import Call, axis, decline_unless, lowers
@@ -92,64 +91,17 @@ def _embedding_bag(
         return select(exists, ids.read([position], exists), 0)
 
     output = b.tabulate(table.dtype, b.shape, pooled)
-    # Only gradients use the other results. Ours take the bag of each id from the offsets, and `winner` for a maximum.
-    unused = [b.full(b.shape_of(result), 0, DType.I64) for result in (1, 2, 3)]
-    if b.shape_of(1) == ids.shape:
-        unused[0] = owners(b, b.narrow(offsets, 0, 0, b.shape[0]), ids.shape[0])
-    if b.name == "_embedding_bag" and mode != _SUM and b.shape_of(2) == b.shape[:1]:
-        unused[1] = b.tabulate(DType.I64, b.shape[:1], lambda at: bags.size(at[0]))
-    if b.name == "_embedding_bag" and mode == _MAX:
-        unused[2] = b.tabulate(DType.I64, b.shape, winner)
-    return [output, *unused]
-
-
-def _spread(b: Call, grad: Tensor, dim: int, offsets: Tensor, count: Size) -> Tensor:
-    """For each of `count` positions along `dim`, the row of `grad` for its run, or zero if it lies in none."""
-    owner, runs = owners(b, offsets, count), grad.shape[dim]
-    domain = Domain(replaced(grad.shape, dim, count))
-    domain.restrict(b.map(lambda run: (run >= 0) & (run < scalar(runs, DType.I64)), owner), [domain.at[dim]])
-    return b.gather(domain, grad, replaced(domain.at, dim, domain.look(owner, [domain.at[dim]], runs, "given")))
-
-
-@lowers("_embedding_bag_backward")
-def _embedding_bag_backward(
-    b: Call,
-    grad: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    owner: Tensor,
-    lengths: Tensor,
-    winners: Tensor,
-    rows: Size,
-    by_frequency: bool,
-    mode: int,
-    sparse: bool,
-    weights: Tensor | None,
-    padding: Size,
-) -> Tensor:
-    bags, wide = _Bags(ids, offsets, rows, padding), widened(grad.dtype)
-    if mode != _SUM:
-        lengths = b.tabulate(DType.I64, [grad.shape[0], 1], lambda at: bags.size(at[0]))
-    if mode == _MAX:
-        domain = Domain(grad.shape)
-        domain.restrict(b.map(lambda length: length > 0, lengths), (domain.at[0], 0))
-        at = (domain.look(winners, domain.at, rows), domain.at[1])
-        return b.update("add", domain, b.full(b.shape, 0, b.dtype), at, grad, domain.at)
-    if mode == _MEAN:
-        grad = b.compute(wide, lambda grad, length: grad / maximum(length, 1), grad, lengths)
-    shares = _spread(b, grad, 0, offsets, ids.shape[0])
-    if weights:
-        shares = b.compute(wide, lambda share, weight: share * weight, shares, b.along(weights, 0, 2))
-    return embedding_backward(b, shares, ids, rows, padding, by_frequency)
-
-
-@lowers("_embedding_bag_per_sample_weights_backward")
-def _sample_weights_backward(
-    b: Call, grad: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, owner: Tensor, mode: int, padding: Size
-) -> Tensor:
-    shares, rows = _spread(b, grad, 0, offsets, ids.shape[0]), index_select(b, table, 0, ids)
-    dots = b.sum(b.compute(widened(b.dtype), lambda share, row: share * row, shares, rows), [1])
-    return b.map(lambda dot, id: select(unequal(id, scalar(padding, id.dtype)), dot, 0), dots, ids)
+    # Only torch's own gradient uses the other results, and only those that its mode needs.
+    others = [b.full(b.shape_of(result), 0, DType.I64) for result in (1, 2, 3)]
+    if b.name == "_embedding_bag":
+        if b.shape_of(1) == ids.shape:
+            others[0] = owners(b, b.narrow(offsets, 0, 0, b.shape[0]), ids.shape[0])
+        if mode != _SUM:
+            lengths = b.tabulate(DType.I64, b.shape[:1], lambda at: bags.size(at[0]))
+            others[1] = b.view(lengths, b.shape_of(2), lambda at: at, fill=0)
+        if mode == _MAX:
+            others[2] = b.tabulate(DType.I64, b.shape, winner)
+    return [output, *others]
 
 
 def _offsets(b: Call, lengths: Tensor) -> Tensor:
@@ -192,29 +144,7 @@ def _segment_reduce(
             total = total / cast(run.length if initial is None else maximum(run.length, 1), wide)
         if offsets or unsafe:
             return total
-        end = bounds.read((*at[:dim], bounds.shape[dim] - 1))
-        return build.check(total, equal(end, build.index(count)), "value", "lengths add up to {0}, not {1}", end, count)
+        end, wanted = bounds.read((*at[:dim], bounds.shape[dim] - 1)), build.index(count)
+        return build.check(total, equal(end, wanted), "value", "the lengths add up to {0}, not {1}", end, wanted)
 
     return b.tabulate(x.dtype, b.shape, element)
-
-
-@lowers("_segment_reduce_backward")
-def _segment_reduce_backward(
-    b: Call,
-    grad: Tensor,
-    output: Tensor,
-    x: Tensor,
-    reduction: str,
-    lengths: Tensor | None,
-    offsets: Tensor | None,
-    dim: int,
-    initial: Scalar | None,
-) -> Tensor:
-    dim, wide = axis(dim, x.rank), widened(x.dtype)
-    decline_unless(dim == 0 and reduction in ("sum", "mean"))
-    assert offsets or lengths
-    bounds, count = offsets or _offsets(b, lengths), x.shape[0]
-    if reduction == "mean":
-        sizes = b.tabulate(wide, [grad.shape[0]], lambda at: _segment(bounds, at, count).length)
-        grad = b.compute(wide, lambda grad, size: grad / size, grad, b.along(sizes, 0, grad.rank))
-    return _spread(b, grad, 0, bounds, count)

@@ -81,7 +81,7 @@ class _Small(torch.autograd.Function):
         ctx.save_for_backward(output, *inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.gradient(cotangent, *ctx.saved_tensors)
 
     @staticmethod

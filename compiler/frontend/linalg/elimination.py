@@ -16,7 +16,8 @@ def eliminate(rows: Rows) -> tuple[Rows, Node]:
 
     What is on and above the diagonal is the upper factor. Further columns, the right-hand sides, go along.
     """
-    rows, is_odd = [list(row) for row in rows], FALSE
+    rows = [list(row) for row in rows]
+    is_odd: Node = FALSE
     for k in range(len(rows)):
         for i in range(k + 1, len(rows)):
             is_better = absolute(rows[i][k]) > absolute(rows[k][k])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -96,7 +95,7 @@ def described_parts(
     return [(name, *kind) for name, kind in zip(part_names(path, layout), kinds, strict=True)]
 
 
-def assemble(form: Form, shape: Sequence[int], values: Tensor, *indices: Tensor) -> Tensor:
+def assemble(form: Form, shape: tuple[int, ...], values: Tensor, *indices: Tensor) -> Tensor:
     if form.layout is COO:
         return torch.sparse_coo_tensor(
             indices[0], values, shape, is_coalesced=form.is_coalesced, check_invariants=False

@@ -76,7 +76,7 @@ class _Sum(torch.autograd.Function):
         return _by_rows(Matrix(layout, shape, values, indices), x, "sum")
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         x, values, *indices = ctx.saved_tensors
         matrix = Matrix(ctx.layout, ctx.shape, values, tuple(indices))
         to_x = to_values = None

@@ -191,7 +191,7 @@ def added_to(dense: Tensor, matrix: Matrix) -> Tensor:
     places = coordinates(matrix)
     if not places:
         return dense + matrix.values.sum(0, dtype=dense.dtype)
-    return dense.index_put(places, matrix.values, accumulate=True)
+    return dense.index_put(tuple(places), matrix.values, accumulate=True)
 
 
 def sampled(dense: Tensor, matrix: Matrix) -> Tensor:

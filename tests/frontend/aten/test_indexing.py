@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from differential import assert_same, check, check_raises
+from differential import assert_same, check, check_raises, on_target
 
 import kcompile
 
@@ -40,6 +40,17 @@ def test_the_last_duplicate_wins_on_the_cpu():
         return base.scatter(0, index, source), base.index_put((index,), source), base.index_copy(0, index, source)
 
     check(overwrite, randn(3), randint(3, 100), randn(100), target="cpu", tol=0)
+
+
+def test_halves_accumulate_widely_but_a_few_rows_of_a_table_copy_nothing(target):
+    def add(table, rows, values):
+        table.index_add_(0, rows, values)
+
+    few = randn(4000, 8).bfloat16(), torch.tensor([5, 77, 5]), randn(3, 8).bfloat16()
+    assert kcompile.explain(check(add, *few, target=target), *few).temporary_bytes < 1000
+    total = on_target(torch.zeros(1, dtype=torch.bfloat16), target)
+    kcompile.compile(add, target=target)(total, total.new_zeros(512, dtype=torch.int64), total.new_ones(512))
+    assert total.item() == 512
 
 
 def test_subscripts(target):
@@ -87,6 +98,8 @@ def test_negative_indices_are_refused_where_eager_refuses_them(target, function)
         lambda x, i: x.gather(0, i[None].float()),
         lambda x, i: x.index_put((i,), x),
         lambda x, i: x[i > 0],
+        lambda x, i: torch.take(i, i, out=i),
+        lambda x, i: torch.aminmax(x, dim=0, out=(x.new_empty(3), x.new_empty(3).double())),
     ],
 )
 def test_shapes_and_dtypes_that_eager_refuses(function):
