@@ -96,6 +96,17 @@ class Compiled:
         return f"<compiled {self.__wrapped__!r}>"
 
 
+def _hide_from_dynamo(function: Any) -> None:
+    """Under an outer `torch.compile`, the call is a graph break, and nothing below it is traced."""
+    frames: Any = torch._C._dynamo.eval_frame
+    function._torchdynamo_disable = True
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+_hide_from_dynamo(Compiled.__call__)
+
+
 class CompiledModule:
     """The first base of a compiled module's class. It shares its attributes with the module, so both stay one."""
 

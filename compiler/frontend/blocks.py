@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kcompile.errors import CompileError, message
 from kcompile.frontend import private
 from kcompile.frontend.graph import Bind, Control, Generated, Graph, Meta, Node, Output, Require, Value, leaves, mapped
 from kcompile.frontend.recorder import active
 from kcompile.frontend.storages import Scope
 from kcompile.frontend.symbols import kind_of, symbols_in
+from kcompile.frontend.user_code import line_of
 
 aten = torch.ops.aten
 
@@ -138,9 +140,14 @@ def gradients(
     if not any(on_tape) or not any(wanted):
         return [None] * len(parameters)
     with private.without_autocast(), private.enable_python_dispatcher() if active().symbols.in_use else torch.no_grad():
-        found = private.run_backward(
-            selected(results, on_tape), selected(seeds, on_tape), selected(parameters, wanted), create_graph
-        )
+        try:
+            found = private.run_backward(
+                selected(results, on_tape), selected(seeds, on_tape), selected(parameters, wanted), create_graph
+            )
+        except private.GuardOnDataDependentSymNode as error:
+            raise CompileError(
+                message("this derivative asks for a value from a tensor's data", line_of(error))
+            ) from None
     return spread(found, wanted)
 
 

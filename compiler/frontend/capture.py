@@ -25,6 +25,7 @@ from kcompile.frontend.recorder import NeedsWholeStorage, Recorder
 from kcompile.frontend.results import Results
 from kcompile.frontend.session import UNTRACEABLE, Escape, Session
 from kcompile.frontend.stages import Stage
+from kcompile.frontend.state import Holder, Snapshot
 from kcompile.frontend.user_code import line_of
 from kcompile.frontend.watch import Place, Watch
 
@@ -109,7 +110,8 @@ class _Attempt:
         finally:
             sys.settrace(tracer)
             self.recorder.lift = None
-            self._undo()
+            for holder, before, _ in self._changes():
+                holder.restore(before)
             self.watch.restore()
         self._check_overlap(captured)
         return captured
@@ -130,14 +132,23 @@ class _Attempt:
         self.watch.check_generators()
         results = Results(self.inputs)
         with private.without_torch_function():
-            after = results.lines(returned, self.session.deferred, self._undo())
+            after = results.lines(returned, self.session.deferred, self._changes())
         if torch.is_grad_enabled() != grad_mode:
             after.insert(0, f"torch.set_grad_enabled({not grad_mode})")
         stage, symbols = self._stage(results)
+        self._trace_backward(stage)
+        return Captured(stage, self.inputs, results, symbols, after)
+
+    def _trace_backward(self, stage: Stage) -> None:
+        if not stage.is_differentiable:
+            return
+        before = Snapshot([], self.watch.holders)
         sys.settrace(self.watch.on_call)  # a custom Function's backward reads globals too
         stage.prepare_backward(may_fail=not self._can_retreat())
         sys.settrace(None)
-        return Captured(stage, self.inputs, results, symbols, after)
+        for slot in before.undo()[0]:
+            what = f"a hook or a backward method changes {slot}, which a compiled backward pass would not do"
+            raise CompileError(message(what, details=["Register the hook outside the compiled function."]))
 
     def _visit_call(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         watch, constant = self.watch, self.watch.source.constant
@@ -169,15 +180,10 @@ class _Attempt:
             placement = self.target.place([value.meta.device for value in values])
         return Stage(name_of(self.function), self.recorder, placement, block, results.writes), names
 
-    def _undo(self) -> list[Any]:
-        """Takes back the trace's changes to Python state, and gives them."""
-        changes = []
-        for holder, before in self.watch.holders:
-            after = holder.read()
-            if holder.changes(before, after):
-                changes.append((holder, before, after))
-                holder.restore(before)
-        return changes
+    def _changes(self) -> list[tuple[Holder, dict[Any, Any], dict[Any, Any]]]:
+        """The Python state that the trace has changed, as it was before and as it is."""
+        states = [(holder, before, holder.read()) for holder, before in self.watch.holders]
+        return [(holder, before, after) for holder, before, after in states if holder.changes(before, after)]
 
     # ---- trying again
 

@@ -29,6 +29,11 @@ def traced(device: torch.device) -> torch.device:
     return torch.device("meta", device.index or 0)
 
 
+def named(name: str | int) -> torch.device:
+    """The traced device for a `device=` argument."""
+    return traced(torch.device("cuda", name) if isinstance(name, int) else torch.device(name))
+
+
 def shown(device: torch.device) -> torch.device:
     """The inverse of `traced`."""
     return torch.device("cuda", device.index) if device.type == "meta" and device.index is not None else device

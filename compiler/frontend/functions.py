@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kcompile.frontend import branches
+from kcompile.frontend import branches, private
 from kcompile.frontend.collecting import Collected, joining
 from kcompile.frontend.paths import negated, truth
 from kcompile.frontend.recorder import active
 from kcompile.frontend.session import session
-from kcompile.frontend.symbols import NUMBERS, SYMBOLIC, is_unbacked, kind_of
+from kcompile.frontend.symbols import NUMBERS, SYMBOLIC, kind_of
 
 _CACHED = type(functools.lru_cache(print))
 _INTEGER_MATH = {"comb", "factorial", "gcd", "isqrt", "lcm", "perm"}
@@ -36,7 +36,7 @@ def callee(function: Any) -> Any:
         return function
     if type(function) is _CACHED and session().watch.is_users(function.__wrapped__):
         return function.__wrapped__  # a cache must neither keep traced tensors nor hide what the function reads
-    return _REPLACEMENTS.get(id(function), function)
+    return private.without_dynamo(_REPLACEMENTS.get(id(function), function))
 
 
 def is_replaced(function: Any) -> bool:
@@ -129,12 +129,6 @@ def _mathematical(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _power(base: Any, exponent: Any, *modulus: Any) -> Any:
-    if is_unbacked(base) and kind_of(base) is float and isinstance(exponent, NUMBERS):
-        return active().symbols.apply(math.pow, float, (base, exponent))
-    return pow(base, exponent, *modulus)
-
-
 def _volatile(function: Callable[..., Any]) -> Callable[..., Any]:
     def refuse(*args: Any, **kwargs: Any) -> Any:
         if function is numpy.random.default_rng and (args or kwargs):
@@ -184,7 +178,6 @@ _REPLACEMENTS: dict[int, Any] = {
         builtins.min: _extreme(min, lambda item, best: item < best),
         builtins.any: _any,
         builtins.all: _all,
-        builtins.pow: _power,
         builtins.print: _print,
         checkpoint: _without_checkpoint,
         torch.ops.higher_order.tag_activation_checkpoint: _without_checkpoint,

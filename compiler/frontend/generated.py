@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from kcompile.frontend.symbols import MODULES
 
 
 class Source:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"math": math, "torch": torch}
+        self.namespace: dict[str, Any] = dict(MODULES)
         self._constants: dict[int, str] = {}
         self._serials = itertools.count()
 

@@ -101,6 +101,8 @@ class Inputs:
         return self._sparse[-1][1]
 
     def _check_supported(self, real: Tensor, path: str) -> None:
+        if torch.nn.parameter.is_lazy(real):
+            raise self.recorder.refusal(f"{path} has no sizes yet", "Call a lazy module once before compiling it.")
         problems = {
             f"a {type(real).__name__}, a subclass of Tensor that changes what ops do": _overrides_ops(type(real)),
             "nested or quantized": real.is_nested or real.is_quantized,

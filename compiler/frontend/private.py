@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -119,6 +120,14 @@ def run_backward(
 def direct_apply(function: Any) -> Any:
     """A Function's `apply` without the microseconds of Python that look for `torch.func` transforms."""
     return super(FUNCTION_BASE, function).apply
+
+
+def without_dynamo(function: Any) -> Any:
+    """What `torch.compile` was applied to, if it was."""
+    if isinstance(function, torch._dynamo.OptimizedModule):
+        return function._orig_mod
+    is_compiled = type(function) is FunctionType and function.__code__.co_name == "compile_wrapper"
+    return getattr(function, "_torchdynamo_orig_callable", function) if is_compiled else function
 
 
 def forward_ad_level() -> int:

@@ -15,7 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from kcompile.dialects import host, sizes
 from kcompile.dialects.literals import Arguments, Operand
 from kcompile.dialects.sizes import Size
-from kcompile.frontend.symbols import SYMBOLIC, Symbols, kind_of
+from kcompile.frontend.symbols import SYMBOLIC, Symbols, kind_of, qualified
 
 NUMBER_TYPES = {bool: i1, int: i64, float: f64}
 
@@ -211,7 +211,7 @@ class Scalars:
         if expression in self._symbols.formulas:
             function, arguments = self._symbols.formulas[expression]
             kind = int if expression.is_integer else float
-            return self.call(f"{function.__module__}.{function.__name__}", kind, *map(self.number, arguments))
+            return self.call(qualified(function), kind, *map(self.number, arguments))
         if expression.is_Symbol:
             if expression not in self._sizes:
                 raise Undefined

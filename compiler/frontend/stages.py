@@ -70,7 +70,6 @@ class Stage:
             else:
                 with unobserved():
                     self._partition(derivative)
-        self.assumed = self.recorder.symbols.conditions()
 
     def _partition(self, derivative: _Derivative) -> None:
         from kcompile.frontend.partition import saved_values  # it imports networkx, which inference can do without

@@ -104,7 +104,7 @@ class Slot(NamedTuple):
         return self.holder.name if isinstance(self.holder.target, CellType) else None
 
     def __str__(self) -> str:
-        return f"`{self.variable or self.key}`"
+        return f"`{self.holder.name or self.key}`"
 
 
 class Unmergeable(Exception):

@@ -32,7 +32,7 @@ _MACHINERY = (
     "<kcompile",
 )
 _TORCH_LIBRARIES = tuple(os.path.join(_TORCH, name, "") for name in ("nn", "optim", "distributions", "ao"))
-_OPAQUE_MODULES = ("kcompile", "torch._", "torch.jit", "torch.distributed", "threading", "typing", "sympy", "weakref")
+_OPAQUE_MODULES = ("kcompile", "torch._", "torch.jit", "torch.distributed", "threading", "typing", "sympy")
 
 
 class Author(enum.Enum):

@@ -65,7 +65,7 @@ def _build(captured: Captured) -> Function:
     inputs, source = captured.inputs, captured.inputs.watch.source
     if not inputs.is_transformed:
         _ = captured.stage.forward.run  # decompositions can add guards
-        captured.stage.assumed = inputs.recorder.symbols.conditions()
+    captured.stage.assumed = inputs.recorder.symbols.conditions()
     tensor_guards = list(inputs.guards())
     guards = [*_state_guards(captured), *source.lines, *tensor_guards, *_later_guards(captured)]
     # A lookup that fails, or arithmetic that is out of its domain, also means that this is not the call compiled.

@@ -8,13 +8,16 @@ symbols into the places of numbers that have changed before; `restore` undoes bo
 
 from __future__ import annotations
 
+import array
 import contextlib
+import contextvars
+import copyreg
 import functools
-import inspect
 import math
 import os
 import random
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,6 +26,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -53,6 +57,13 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset"),
     slice: ("start", "stop", "step"),
+}
+# Objects of C types that refer to others, each with a function that gives what it refers to.
+_REFERENTS: dict[type, Callable[[Any], Any]] = {
+    MappingProxyType: lambda proxy: tuple(proxy.items()),
+    **dict.fromkeys([type({}.keys()), type({}.values()), type({}.items()), array.array, memoryview], tuple),
+    weakref.ref: lambda reference: reference(),
+    contextvars.ContextVar: lambda variable: variable.get(None),
 }
 _RANDOM_STATES: dict[type, Callable[[Any], Any]] = {
     random.Random: lambda generator: generator.getstate(),
@@ -139,6 +150,10 @@ class Watch:
         self._use_attributes(names.attributes(code))
         if namespace is None:
             self._inspect(code.co_names)
+            if code is torch.nn.Module._call_impl.__code__:
+                for name, hooks in vars(torch.nn.modules.module).items():
+                    if name.startswith("_global_") and name.endswith(("ward_hooks", "ward_pre_hooks")):
+                        self.visit(hooks, Place(name, self.source.constant(hooks)))
             if code.co_filename.startswith(_DISTRIBUTIONS):
                 for function in _VALIDATORS:
                     self._rewrite(function)
@@ -146,6 +161,8 @@ class Watch:
         found = names.names(code)
         self._inspect(found.inspected)
         unread = self._namespace(namespace)
+        for name in filter(self._attributes.__contains__, list(unread)) if "globals" in found.globals else ():
+            unread.pop(name, lambda: None)()
         for name in found.globals:
             unread.pop(name, lambda: None)()
         for name in found.imports:
@@ -278,6 +295,8 @@ class Watch:
         self.visit(type(value), Place(type(value).__qualname__, constant(type(value))))
         for field in next((fields for kind, fields in _FIELDS.items() if isinstance(value, kind)), ()):
             self.visit(getattr(value, field), Place(f"{place.path}.{field}", f"{variable}.{field}"))
+        for read in (read for kind, read in _REFERENTS.items() if isinstance(value, kind)):
+            self.visit(read(value), Place(place.path, f"{constant(read)}({variable})"))
         is_container = isinstance(value, (tuple, dict, set, *SEQUENCES))
         if is_container:
             self._container(value, place)
@@ -294,6 +313,8 @@ class Watch:
             self.expect(f"{place.expression} is {variable}")
         owner = getattr(value, "__self__", None) if isinstance(value, BuiltinFunctionType) else value
         owner = {id(random): random.random.__self__, id(numpy): numpy.random.mtrand._rand}.get(id(owner), owner)  # type: ignore[attr-defined]
+        if isinstance(owner, (dict, set, *SEQUENCES)):
+            self.visit(owner, Place(place.path, f"{variable}.__self__"))
         for kind, read in _RANDOM_STATES.items():
             if isinstance(owner, kind):
                 self._generators.append((owner, read, read(owner)))
@@ -304,11 +325,17 @@ class Watch:
             for name in list(unread := self._namespace(vars(value))):
                 self._when_used((name,), lambda name=name: unread.pop(name, lambda: None)())  # type: ignore[misc]
         elif isinstance(value, type) and not is_library_module(value.__module__):
+            self._expect_no_new_attributes(value, variable)
             self._items(Holder(value, ()), Place(place.path, f"{variable}.__dict__"), by_name=True)
             for base in value.__bases__:
                 self.visit(base, Place(base.__qualname__, self.source.constant(base)))
         elif type(value).__module__.startswith("kcompile") and hasattr(value, "__wrapped__"):
             self.visit(value.__wrapped__, Place(place.path, f"{variable}.__wrapped__"))
+
+    def _expect_no_new_attributes(self, kind: type, variable: str) -> None:
+        with contextlib.suppress(TypeError):
+            copyreg._slotnames(kind)  # type: ignore[attr-defined]  # or the first copy or pickle would add one
+        self.expect(f"len({variable}.__dict__) == {len(vars(kind))}")
 
     def _function(self, function: FunctionType, place: Place) -> None:
         variable, code = place.expression, function.__code__
@@ -389,7 +416,7 @@ class Watch:
         ]
         if slots:
             self._items(Holder(value, slots), place, by_name=True)
-        contents = inspect.getattr_static(value, "__dict__", None) and vars(value)
+        contents = getattr(value, "__dict__", None)
         if isinstance(contents, dict) and not self.knows(contents):
             variable = self.variables[id(contents)] = self.source.variable(f"{place.expression}.__dict__")
             self.expect(f"len({variable}) == {len(contents)}")
@@ -400,7 +427,7 @@ class Watch:
         constant, variable = self.source.constant, place.expression
         if isinstance(value, tuple):
             return self._tuple(value, place)
-        holder = Holder(value)
+        holder = Holder(value, name=place.path)
         if isinstance(value, SEQUENCES) and place.name and place.name not in self._inspected:
             # While the code only appends to a list, what it holds already makes no difference.
             contents = holder.read()
@@ -487,5 +514,5 @@ def _is_long_and_plain(items: Any) -> bool:
     return len(items) > _MANY and all(type(item) in (int, float, str, bool) and item == item for item in items)
 
 
-def _array_contents(array: numpy.ndarray) -> tuple[Any, ...]:
-    return array.shape, array.dtype, array.tobytes()
+def _array_contents(items: numpy.ndarray) -> tuple[Any, ...]:
+    return items.shape, items.dtype, items.tobytes()

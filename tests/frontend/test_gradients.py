@@ -218,6 +218,18 @@ def test_an_error_in_backward_points_at_the_forward_line():
         result.sum().backward()
 
 
+def test_a_hook_with_a_side_effect_is_refused():
+    seen = []
+
+    def spy(x):
+        (y := x * 2).register_hook(lambda gradient: seen.append(gradient))
+        return y.sin()
+
+    with pytest.raises(kcompile.CompileError, match="a hook"):
+        kcompile.compile(spy)(doubles(3))
+    assert not seen
+
+
 def test_forward_mode_is_refused():
     with torch.autograd.forward_ad.dual_level(), pytest.raises(kcompile.CompileError, match="forward-mode"):
         kcompile.compile(torch.sin)(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))

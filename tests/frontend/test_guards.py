@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import math
 import random
+import threading
 import time
 import types
+import weakref
 
 import numpy
 import pytest
@@ -80,6 +82,32 @@ def test_defaults_partials_and_caches():
 
     partial = functools.partial(helper, gain=state)
     follows(lambda x: partial(x), lambda: state.__setitem__(0, 2.0), lambda: setattr(helper, "__defaults__", (5,)))
+
+
+def test_what_is_reached_indirectly():
+    class Plain:
+        gain = 1
+
+    table, plain, local = {"a": 1}, Plain(), threading.local()
+    view, lookup, reference, local.shift = types.MappingProxyType(table), {"b": 1}.get, weakref.ref(Plain), 0
+    follows(
+        lambda x: x * view["a"] * lookup("b") * reference().gain + getattr(plain, "extra", 0) + local.shift,
+        lambda: table.update(a=2),
+        lambda: lookup.__self__.update(b=3),
+        lambda: setattr(Plain, "gain", 4),
+        lambda: setattr(Plain, "extra", 5),
+        lambda: setattr(local, "shift", 6),
+    )
+
+
+def test_float_arithmetic_keeps_pythons_order():
+    def numbers(x, a, b):
+        return (a + b) - a, a * b * 0.1, (-a) ** 2, a // b
+
+    compiled = kcompile.compile(numbers)
+    for a, b in [(1.5, 2.0), (2.5, 3.0), (1e17, 1.0), (0.1, 0.7)]:
+        assert compiled(X, a, b) == numbers(X, a, b)
+    assert kcompile.compilations(compiled) == 2
 
 
 def test_a_module_as_it_changes():
