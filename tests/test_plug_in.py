@@ -1,0 +1,77 @@
+"""The backend in examples/python_backend, found through its entry point, under the shared differential tests."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from differential import check, check_raises
+
+import kcompile
+from kcompile import backend
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "examples" / "python_backend"
+SHARED_TESTS = ["tests/frontend/test_cases.py", "tests/passes/test_buffers.py", "tests/passes/test_fusion.py"]
+
+
+@pytest.fixture(autouse=True)
+def installed(tmp_path, monkeypatch):
+    """Writes the metadata that installing the package would, which needs no network."""
+    project = tomllib.loads((PACKAGE / "pyproject.toml").read_text())["project"]
+    metadata = tmp_path / f"kcompile_python-{project['version']}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    entries = [f"{name} = {path}\n" for name, path in project["entry-points"]["kcompile.backends"].items()]
+    (metadata / "entry_points.txt").write_text("[kcompile.backends]\n" + "".join(entries))
+    for path in (tmp_path, PACKAGE):
+        monkeypatch.syspath_prepend(path)
+        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
+    monkeypatch.setattr(backend, "_registered", {})
+
+
+def gather(x, index):
+    return x[index] * 2
+
+
+def test_the_shared_tests_pass():
+    command = [sys.executable, "-m", "pytest", "-q", "--targets=python", "-k", "python", *SHARED_TESTS]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+def test_its_own_stage_can_be_emitted():
+    arguments = torch.randn(5, requires_grad=True), torch.tensor([4, -1, 0])
+    compiled = check(gather, *arguments, target="python", grad=True)
+    assert "def gather_map_0(" in kcompile.emit(compiled, "python", *arguments)
+
+
+def test_bounds_and_devices_are_checked_for_it():
+    x, error = torch.randn(5), kcompile.BoundsError
+    check_raises(gather, x, torch.tensor([7]), target="python", error=error, match=r"index 7 .* size 5\n.*x\[index\]")
+    with pytest.raises(kcompile.DeviceError, match="meta"):
+        kcompile.compile(gather, target="python")(x.to("meta"), torch.tensor([0]))
+
+
+def test_a_failed_launch_names_the_users_line():
+    import kcompile_python
+
+    class Unplugged(kcompile_python.PythonCode):
+        def load(self, device):
+            return kcompile_python.PythonRunner([lambda *arguments: RuntimeError("no power")] * len(self.kernels))
+
+    class UnpluggedBackend(kcompile_python.PythonBackend):
+        def generate(self, kernels):
+            return Unplugged(kernels)
+
+    kcompile.register_backend("unplugged", UnpluggedBackend)
+    with pytest.raises(kcompile.LaunchError, match=r"gather_map_0 failed: no power\n.*x\[index\]"):
+        kcompile.compile(gather, target="unplugged")(torch.randn(5), torch.tensor([0]))
+
+
+def test_an_unknown_target_lists_the_plug_ins():
+    with pytest.raises(kcompile.BackendUnavailable, match="cuda-sim, python"):
+        kcompile.compile(gather, target="pyhton")
