@@ -22,6 +22,9 @@ _BRIEF = 10_000
 # The instructions, for each element of a private copy, that fill it and merge it.
 _COPY_COST = 0.5
 _ENOUGH_STEPS = 16
+# Copies in f64 of this many elements stay in the first-level cache, where they cost no more than f32 ones.
+_FEW_ELEMENTS = 1024
+_MANY_TERMS = 256
 _KEYS_PER_THREAD = 8192
 
 
@@ -75,9 +78,22 @@ def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
     sums = {
         update.target.data: update
         for update in _updates(nest)
-        if update.combiner == "add" and update.accessed.dtype is DType.F32 and not _is_scatter(update)
+        if update.combiner == "add" and update.accessed.dtype is DType.F32
     }
-    return [target for target, update in sums.items() if isinstance(nest.inits[target], float) and _repeats(update)]
+    return [
+        target
+        for target, update in sums.items()
+        if isinstance(nest.inits[target], float)
+        and (_crowds(update, hints) if _is_scatter(update) else _repeats(update))
+    ]
+
+
+def _crowds(update: loops.UpdateOp, hints: Mapping[str, int]) -> bool:
+    """Whether a scatter puts so many terms into so few elements that their order would show in an f32 sum."""
+    elements, terms, loop = sizes.estimate(update.accessed.numel, hints), 1, update.parent_op()
+    while isinstance(loop, loops.ForOp):
+        terms, loop = terms * sizes.estimate(loop.extent, hints), loop.parent_op()
+    return elements <= _FEW_ELEMENTS and terms >= _MANY_TERMS * elements
 
 
 def _repeats(update: loops.UpdateOp) -> bool:

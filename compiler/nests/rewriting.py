@@ -15,6 +15,7 @@ from kcompile.nests.scalars import (
     Apply,
     Bound,
     Check,
+    Constant,
     Coordinate,
     Final,
     Fold,
@@ -88,6 +89,8 @@ class Rewrite:
 
     def _rebuild(self, node: Node) -> Node:
         match node:
+            case Apply(function="select") if isinstance(condition := self(node.operands[0]), Constant):
+                return self(node.operands[1 if condition.value else 2])
             case Apply():
                 operands = tuple(map(self, node.operands))
                 if operands == node.operands:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -13,8 +14,9 @@ from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
 from kcompile.nests.scalars import FALSE, Apply, Final, Fold, Node, NonNegative, Read, Scan, Var, raises, walk
 
-# Each split of a loop copies its body. A stencil's border takes two in each dimension.
+# A split may copy a loop's body. Past this many pieces, splitting goes on only while they stay small.
 _MOST_PIECES = 12
+_MOST_SPLITS = 256
 
 
 def effects(update: Update) -> list[Node]:
@@ -133,7 +135,7 @@ def _breakpoint(update: Update, thinnest: int) -> tuple[Var, Size] | None:
     in_order = {node.variable for node in nodes if isinstance(node, Scan | Fold)}
     masks = [node.mask for node in nodes if isinstance(node, Read)]
     masks += [node.operands[0] for node in nodes if isinstance(node, Apply) and node.function == "select"]
-    found: dict[Var, Size] = {}
+    found: dict[Var, dict[Size, None]] = {}
     for node in walk(update.mask, *masks):
         if not isinstance(node, NonNegative) or len(node.free) != 1 or node.operands:
             continue
@@ -146,8 +148,13 @@ def _breakpoint(update: Update, thinnest: int) -> tuple[Var, Size] | None:
         is_long = not isinstance(loop.extent, int) or loop.extent > 4 * thinnest
         is_border = is_long and any(isinstance(piece, int) and piece < thinnest for piece in pieces)
         if all(map(sizes.non_negative, pieces)) and not (is_border and loop is update.loops[-1]):
-            found.setdefault(loop, point)
-    return next(((loop, found[loop]) for loop in update.loops if loop in found), None)
+            found.setdefault(loop, {})[point] = None
+    loop = next((loop for loop in update.loops if loop in found), None)
+    if loop is None:
+        return None
+    # Halving keeps the work for a concatenation of many pieces near linear.
+    points = sorted(found[loop], key=lambda point: sizes.estimate(point, {}))
+    return loop, points[len(points) // 2]
 
 
 def split_at_masks(nest: Nest, thinnest: int = 0) -> None:
@@ -155,30 +162,31 @@ def split_at_masks(nest: Nest, thinnest: int = 0) -> None:
 
     An innermost loop keeps a border under `thinnest` as a mask, and with it the alignment of its stores.
     """
-    for _ in range(_MOST_PIECES):
-        updates = list(nest.updates)
-        points = {update: _breakpoint(update, thinnest) for update in updates}
+    # Overwriting scatters depend on the order of their iterations.
+    if any(update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates):
+        return
+    points: dict[Update, tuple[Var, Size] | None] = {}
+    most_nodes = 3 * len(nest.nodes())
+    for _ in range(_MOST_SPLITS):
+        points = {
+            update: points[update] if update in points else _breakpoint(update, thinnest) for update in nest.updates
+        }
         found = [(update.loops[: update.loops.index(at[0]) + 1], at[1]) for update, at in points.items() if at]
-        # Overwriting scatters depend on the order of their iterations.
-        ordered = any(
-            update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates
-        )
-        if not found or ordered or len({update.loops for update in updates}) >= _MOST_PIECES:
+        if not found or (len(points) >= _MOST_PIECES and len(nest.nodes()) > most_nodes):
             return
         shared, point = min(found, key=lambda item: len(item[0]))
+        rewrite_nest(nest, functools.partial(_halves, shared, point))
 
-        def pieces(
-            update: Update, shared: tuple[Var, ...] = shared, point: Size = point
-        ) -> Iterator[tuple[Rewrite, tuple[Var, ...]] | None]:
-            loop = shared[-1]
-            if update.loops[: len(shared)] != shared or loop in scanned(update):
-                yield None
-                return
-            for start, extent in ((0, point), (point, loop.extent - point)):
-                part = Var(extent)
-                yield reloop(update, {loop: part + start}, _in_place_of(update.loops, loop, [part]))
 
-        rewrite_nest(nest, pieces)
+def _halves(shared: tuple[Var, ...], point: Size, update: Update) -> Iterator[tuple[Rewrite, tuple[Var, ...]] | None]:
+    """The update's pieces before and after `point` in the last of the `shared` loops, if it stands in them."""
+    loop = shared[-1]
+    if update.loops[: len(shared)] != shared or loop in scanned(update):
+        yield None
+        return
+    for start, extent in ((0, point), (point, loop.extent - point)):
+        part = Var(extent)
+        yield reloop(update, {loop: part + start}, _in_place_of(update.loops, loop, [part]))
 
 
 # ---- Unrolling ----

@@ -13,7 +13,7 @@ from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests.nest import Update
-from kcompile.nests.scalars import TRUE, Apply, Fold, Node, Read, Var, While, bounds_in, walk
+from kcompile.nests.scalars import Apply, Fold, Node, NonNegative, Read, Var, While, bounds_in, walk
 
 # A core does about 32 lane operations a cycle, and streams about 16 bytes a cycle from its caches and 6 from memory.
 _CACHED_BYTE, _STREAMED_BYTE = 2, 5
@@ -24,6 +24,23 @@ GATHER = 32
 _LEAST_SYMBOL = 256
 _WHILE_TRIPS = 16
 _LARGEST_CONE = 48
+
+
+class Site(NamedTuple):
+    """Where a node stands: in these loops of an update, inside these folds, and chosen where these are at least 0."""
+
+    loops: tuple[Var, ...]
+    folds: tuple[Fold, ...] = ()
+    conditions: tuple[Size, ...] = ()
+
+    def of_operands(self, node: Node) -> list[tuple[Node, Site]]:
+        sites = [self] * len(node.operands)
+        if isinstance(node, Fold):
+            sites[-1] = self._replace(folds=(*self.folds, node))
+        elif isinstance(node, Apply) and node.function == "select" and isinstance(node.operands[0], NonNegative):
+            margin = node.operands[0].size
+            sites[1:] = (self._replace(conditions=(*self.conditions, side)) for side in (margin, -margin - 1))
+        return list(zip(node.operands, sites, strict=True))
 
 
 class Cost(NamedTuple):
@@ -118,8 +135,9 @@ class Costs:
         variables = [variable for variable in node.free if isinstance(variable, Var)]
         return math.prod(trips.get(variable) or self.count(variable.extent) for variable in variables)
 
-    def evaluations(self, read: Read, loops: Sequence[Var], folds: Sequence[Fold]) -> float:
-        """How often a read runs, inside these loops and folds, once it is hoisted as far as it can be."""
+    def evaluations(self, read: Read, site: Site) -> float:
+        """How often a read runs once it is hoisted as far as it can be."""
+        loops, folds, conditions = site
         needed, total = set(read.free), 1.0
         is_ragged = False
         for fold in reversed(folds):
@@ -127,12 +145,17 @@ class Costs:
                 needed = needed - {fold.variable} | fold.free
                 total, is_ragged = total * self.trips(fold), is_ragged or fold.is_ragged
         depth = max((depth + 1 for depth, loop in enumerate(loops) if loop in needed), default=0)
-        total *= self.iterations(loops[:depth])
-        if read.mask is not TRUE:
-            # A piece of a concatenation gets a loop of its own.
-            for at, size in zip(read.coordinates, type_of(read.tensor).shape, strict=True):
-                total *= min(self.count(size) / self.iterations(sizes.free(at)), 1) if not bounds_in(at) else 1
+        total *= math.prod(self.chosen(loop, conditions) for loop in loops[:depth])
         if is_ragged and depth == len(loops) > 1 and loops[-1] not in read.free:
             # The innermost loop becomes the lanes of a vector, around the fold.
             total /= min(self.count(loops[-1].extent), 64)
         return total
+
+    def chosen(self, loop: Var, conditions: Sequence[Size]) -> int:
+        """How many iterations meet the conditions: a piece of a concatenation gets a loop of its own."""
+        start, stop = 0, self.count(loop.extent)
+        for margin in (margin for margin in conditions if sizes.free(margin) == {loop} and not bounds_in(margin)):
+            slope, at_zero = sizes.slope(margin, loop), sizes.estimate(margin, self.hints)
+            start = max(start, -at_zero) if slope == 1 else start
+            stop = min(stop, at_zero + 1) if slope == -1 else stop
+        return max(stop - start, 1)

@@ -9,7 +9,7 @@ from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import contiguous_strides, type_of
 from kcompile.nests.nest import Update
 from kcompile.nests.scalars import TRUE, Coordinate, Node, Read, Var
-from kcompile.passes.fusion.groups import Site
+from kcompile.passes.fusion.costs import Site
 
 
 def covers(read: Read, site: Site, update: Update, check: Node, never_zero: Container[Size]) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -12,19 +11,13 @@ from kcompile.nests import transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, at_element
 from kcompile.nests.scalars import TRUE, Fold, Node, Read, Var, walk
+from kcompile.passes.fusion.costs import Site
 from kcompile.passes.fusion.stages import Stage
 
 # Past these a kernel takes in no more: LLVM's time grows faster than its input, and registers run out.
 _MOST_NODES = 2000
 _MOST_RESULTS = 12
 _MOST_OPERANDS = 96
-
-
-class Site(NamedTuple):
-    """Where a node stands: in these loops of an update, and inside these folds."""
-
-    loops: tuple[Var, ...]
-    folds: tuple[Fold, ...] = ()
 
 
 @dataclass(eq=False)
@@ -110,9 +103,7 @@ class Group:
                 self.reads.setdefault(node.tensor, {})[node] = site
                 self.readers.setdefault(node.tensor, {})[self] = None
                 added.append(node)
-            for operand in node.operands:
-                is_term = isinstance(node, Fold) and operand is node.value
-                pending.append((operand, Site(site.loops, (*site.folds, node)) if is_term else site))  # type: ignore[arg-type]
+            pending += site.of_operands(node)
         return added
 
     def finish(self) -> Nest:

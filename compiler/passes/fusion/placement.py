@@ -124,7 +124,7 @@ class Placement:
         outer, sites = group.outer_loop, group.reads[stage.value].items()
         in_step = all(outer is None or outer in read.coordinates for read, _ in sites)
         is_read_elsewhere = stage.value in self.needed or len(self.readers[stage.value]) > 1
-        times = sum(self.costs.evaluations(read, *site) for read, site in sites)
+        times = sum(self.costs.evaluations(read, site) for read, site in sites)
         return in_step and is_read_elsewhere and times <= 2 * self.costs.count(stage.result.type.numel)
 
     def blocks_update_in_place(self, stage: Stage, position: int) -> bool:

@@ -12,8 +12,8 @@ from kcompile.nests import transforms
 from kcompile.nests.scalars import Fold, Read
 from kcompile.nests.writer import write_nest
 from kcompile.passes.fusion import coverage
-from kcompile.passes.fusion.costs import GATHER, Costs
-from kcompile.passes.fusion.groups import Group, Site
+from kcompile.passes.fusion.costs import GATHER, Costs, Site
+from kcompile.passes.fusion.groups import Group
 from kcompile.passes.fusion.placement import Placement
 from kcompile.passes.fusion.stages import Stage, Stages
 
@@ -150,7 +150,7 @@ class _Planner:
         for group in groups:
             fresh: float = elements
             for read, site in group.reads[stage.value].items():
-                times = self.costs.evaluations(read, site.loops, site.folds)
+                times = self.costs.evaluations(read, site)
                 inlined += times * cost.arithmetic * self.scalar_penalty(read, site)
                 if self.costs.is_gather(read):
                     inlined += times * max(cost.reads * GATHER, cost.memory)
