@@ -84,7 +84,9 @@ def _run_again(options, entries, flags, environment, scratch):
     command += ["--no-backward", "--no-dynamic", f"--json={output}", *flags]
     status = subprocess.run(command, env=os.environ | environment, stdout=subprocess.DEVNULL).returncode
     if not output.exists():
-        sys.exit(f"the run with {flags or environment} ended with status {status}")
+        # What has been measured so far is too costly to lose.
+        failure = {"name": "all", "family": "", "skipped": f"the process ended with status {status}"}
+        return {"scale": options.scale, "rows": [failure]}
     return json.loads(output.read_text())
 
 
