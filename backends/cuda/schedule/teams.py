@@ -206,8 +206,9 @@ class Layout:
                     shared_out[named[-1].extent] = sum(self.votes[loop] for loop in run)
             pieces[loops] = Rewrite(values, exists), tuple(named)
         moved = [pieces[loops][0].update(update, pieces[loops][1]) for update, loops in inner.items()]
-        self.study([replace(update, mask=update.mask & exists) for update in moved])
-        change(self.nest, {old: [new] for old, new in zip(inner, self.updates, strict=True)})
+        masked = [replace(update, mask=update.mask & exists) for update in moved]
+        change(self.nest, {old: [new] for old, new in zip(inner, masked, strict=True)})
+        self.study(masked)
         self.rows = [grid]
         self.lengths = self.inner_lengths()
         self.lanes = {variable for variable in self.lengths if variable.extent in shared_out}

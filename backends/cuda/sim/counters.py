@@ -12,6 +12,12 @@ from kcompile.backends.cuda.sim.registers import Array
 SECTOR = 32
 
 
+def _distinct(values: Array) -> Array:
+    """Several times faster than np.unique on addresses, which are nearly in order."""
+    ordered = np.sort(values, kind="stable")
+    return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
+
+
 @dataclass
 class Counters:
     """One launch. A request is one instruction of one warp; bytes and sectors are counted once in each request."""
@@ -27,8 +33,8 @@ class Counters:
     bank_conflicts: int = 0  # the extra passes that shared-memory requests take
 
     def count_global(self, warps: Array, offsets: Array, width: int, writes: bool) -> None:
-        distinct = np.unique(warps << 44 | offsets)
-        self.sectors += len(np.unique(distinct // SECTOR))
+        distinct = _distinct(warps << 44 | offsets)
+        self.sectors += len(_distinct(distinct // SECTOR))
         if writes:
             self.bytes_written += len(distinct) * width
         else:
@@ -38,7 +44,7 @@ class Counters:
         """A pass serves one word from each of 32 banks. Wide accesses go by halves or quarters of a warp."""
         words = max(width // 4, 1)
         requests = slots // (32 // words)
-        distinct = np.unique(((requests << 32 | offsets // 4)[:, None] + np.arange(words)).ravel())
+        distinct = _distinct(((requests << 32 | offsets // 4)[:, None] + np.arange(words)).ravel())
         load = np.bincount((distinct >> 32) * 32 + distinct % 32, minlength=(int(requests.max()) + 1) * 32)
         self.bank_conflicts += int(np.maximum(load.reshape(-1, 32).max(axis=1) - 1, 0).sum())
 

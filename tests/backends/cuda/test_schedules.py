@@ -174,6 +174,13 @@ def test_a_warp_combines_runs_of_equal_indices():
     assert launch.global_atomics <= 500 + 10_007 // 32 + 1
 
 
+@pytest.mark.parametrize("width", [32, 256])
+def test_the_atomics_of_a_scattered_row_lie_side_by_side(width):
+    x, index = torch.randn(300, width), torch.randint(300, (300,))
+    *_, launch = counted(lambda x, index: torch.zeros_like(x).index_add(0, index, x), x, index)
+    assert launch.global_atomics == x.numel() and sector_use([launch]) > 0.9
+
+
 def test_only_one_of_racing_stores_wins(gpu):
     put = kcompile.compile(lambda x, index, source: x.index_put((index,), source), target=gpu)
     device = "cuda" if gpu == "cuda" else "cpu"
