@@ -200,6 +200,11 @@ class Accesses(Frame):
         self.do(f"store volatile {type} {pointers}, ptr {addresses}, align 64")
         return addresses
 
+    def spilled(self, value: Value) -> str:
+        memory = self.allocate(spell_type(stored(value.dtype), value.lanes))
+        self.store(value, memory)
+        return memory
+
     def spilled_address(self, addresses: str, lane: Value) -> str:
         return self.register(f"load volatile ptr, ptr {self.element(addresses, DType.I64, lane)}, align 8")
 
@@ -280,9 +285,7 @@ class Accesses(Frame):
         lanes, spilled = self.lanes, []
         for row in rows:
             addresses = self.spill_addresses(row[0][1].place, row[0][1].mask)
-            values = [self.allocate(spell_type(stored(store.value.dtype), lanes)) for _, store in row]
-            for (_, store), memory in zip(row, values, strict=True):
-                self.store(self.splat(store.value, lanes), memory)
+            values = [self.spilled(self.splat(store.value, lanes)) for _, store in row]
             spilled.append((addresses, values, row))
         together = min(lanes, 4 if sum(map(len, rows)) <= 3 else 1)
         with self.loop(constant(0), constant(lanes), together) as start:

@@ -1,25 +1,25 @@
-"""The ops of a scheduled nest as LLVM instructions.
+"""The loops of a scheduled nest, and the updates and running totals in them.
 
-Inside a loop with lanes, a value that depends on the loop's variable is a vector, and any other a scalar. Such a loop
-is emitted in up to three pieces: whole steps, single vectors, and a tail that is masked or scalar.
+A loop with lanes is emitted in up to three pieces: whole steps, single vectors, and a tail that is masked or scalar.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import Block, Operation
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import WIDEST_ROW, Accesses, Store, neutral_element
+from kcompile.backends.cpu.accesses import WIDEST_ROW, Store, neutral_element
 from kcompile.backends.cpu.frame import NEXT_RANGE
-from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded, is_table, row_of
-from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants, spell_type, stored
+from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded
+from kcompile.backends.cpu.straight import Straight
+from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants
 from kcompile.dialects import loops, primitives, scalars, sizes
 from kcompile.dialects.types import DType, dtype_of
+from kcompile.host.kernels import captured
 
 # An f32 sum with more terms than this in one lane is kept in f64, to be as accurate as eager's cascades.
 _LONGEST_F32_SUM = 32
@@ -36,139 +36,40 @@ class _Piece:
     totals: dict[tuple[object, int], Variable] = field(default_factory=dict)
 
 
-class Body(Accesses):
+class Body(Straight):
     destinations: list[tuple[str, DType]]
     """Where this thread keeps each result."""
 
     def start(self) -> None:
+        super().start()
         self.pieces: list[_Piece] = []
-        self.rows: dict[str, tuple[str, int]] = {}
         self.scans: dict[loops.ScanOp, Variable] = {}
-        self.not_mine: BasicBlock | None = None
-        self.gathered: dict[scalars.ReadOp, bool] = {}
-        """The reads that came along with an earlier one in their row."""
 
     def emit(self, block: Block) -> None:
         stores: list[tuple[loops.UpdateOp, Store]] = []
+        gathers_rows = self.lanes > 1 and any(map(marks.is_for_each_lane, block.ops))
+        prefetches = [op for op in block.ops if isinstance(op, scalars.PrefetchOp)] if gathers_rows else []
         for op in block.ops:
-            if not isinstance(op, loops.UpdateOp):
-                self.op(op)
-            elif store := self.update(op):
-                stores.append((op, store))
+            if isinstance(op, loops.UpdateOp):
+                stores += [(op, store) for store in [self.update(op)] if store]
+            elif op not in prefetches:
+                self.any_op(op)
+        if prefetches:
+            self.each_lane(prefetches)
         self.write_all(stores)
 
-    def mask(self, op: scalars.IndexedOp) -> Value | None:
-        return None if op.mask is None else self.values[op.mask]
-
-    @functools.singledispatchmethod
-    def op(self, op: Operation) -> None:
-        assert isinstance(op, loops.YieldOp), f"{op.name} cannot stand in a nest"
-
-    # ---- Straight-line ops ----
-
-    @op.register
-    def _(self, op: scalars.ConstantOp) -> None:
-        self.values[op.result] = constant(op.value.data, dtype_of(op.result))
-
-    @op.register
-    def _(self, op: scalars.ApplyOp) -> None:
-        function, operands = op.function.data, [self.values[operand] for operand in op.operands]
-        if function in ("cast", "bitcast"):
-            self.values[op.result] = getattr(self, function)(operands[0], dtype_of(op.result))
-        elif function == "mul" and operands[0].dtype.is_float:
-            # LLVM fuses a product with a sum only if both allow it, and only accumulating sums do.
-            self.values[op.result] = self.binary("fmul contract", *operands)
-        else:
-            self.values[op.result] = self.apply(function, *operands)
-
-    @op.register
-    def _(self, op: scalars.IndexOp) -> None:
-        self.values[op.result] = self.expression(op, op.sizes[0])
-
-    @op.register
-    def _(self, op: scalars.NonNegativeOp) -> None:
-        step = self.step(op, op.sizes[0])
-        if not step or abs(step) > 1 << 16:
-            self.values[op.result] = self.apply("ge", self.expression(op, op.sizes[0]), 0)
-            return
-        # Far from 0 all lanes agree, so 32 bits are enough.
-        first = self.apply("max", self.apply("min", self.expression(op, op.sizes[0], True), 1 << 30), -1 << 30)
-        margins = constants([-lane * step for lane in range(self.lanes)], DType.I32)
-        self.values[op.result] = self.apply("ge", self.cast(first, DType.I32), margins)
-
-    @op.register
-    def _(self, op: scalars.ReadOp) -> None:
-        if self.gathered.pop(op, False):
-            return
-        pointer, type = self.pointers[op.operands[0]], op.accessed
-        place = self.place(op, pointer, type.dtype)
-        if place.step is None and is_table(op):
-            assert isinstance(type.numel, int)
-            self.values[op.result] = self.look_up(place, type.numel)
-        elif place.step is None and len(row := row_of(op)) > 1:
-            start = place._replace(offset=self.apply("add", place.offset, min(row.values())))
-            columns = self.gather_rows(start, max(row.values()) - min(row.values()) + 1)
-            for read, apart in row.items():
-                self.values[read.result] = columns[apart - min(row.values())]
-                self.gathered[read] = read is not op
-        else:
-            self.values[op.result] = self.read(place, self.mask(op))
-
-    @op.register
-    def _(self, op: scalars.PrefetchOp) -> None:
-        # One element at a time, a stream would be asked for each line many times over.
-        is_gathered = any(isinstance(index.owner, scalars.BoundOp) for index in op.indices)
-        if self.step(op, op.offset) in ((0, 1) if is_gathered else (1,)):
-            self.prefetch(self.place(op, self.pointers[op.operands[0]], op.accessed.dtype))
-
-    def counting(self, bad: Value, mask: Value | None) -> Value:
-        """`bad`, in the lanes that count."""
-        return self.both(self.both(bad, mask), self.live) or bad
-
-    @op.register
-    def _(self, op: scalars.BoundOp) -> None:
-        value, size, mask, mode = self.values[op.operands[0]], self.extent(op.size), self.mask(op), op.mode.data
-        index = value
-        if mode == "wrap":
-            index = self.apply("add", value, self.apply("and", self.binary("ashr", value, 63), size))
-        elif mode == "clamp":
-            index = self.apply("max", self.apply("min", value, self.apply("sub", size, 1)), 0)
-        if mode in scalars.RAISING_MODES:
-            self.fail_if(self.counting(self.binary("icmp uge", index, size), mask), op, value, size)
-        self.values[op.result] = index if mask is None else self.apply("select", mask, index, 0)
-        if marks.sharing(op) and self.not_mine is not None:
-            # Hashing blocks of 16 rows spreads hubs and sorted runs alike.
-            hashed = self.binary("lshr", self.apply("mul", self.binary("lshr", index, 4), -0x61C8864680B583EB), 32)
-            owner, mine = self.binary("lshr", self.apply("mul", hashed, self.threads), 32), self.new_block("mine")
-            self.branch(self.apply("eq", owner, self.thread), mine, self.not_mine)
-            self.block = mine
-
-    @op.register
-    def _(self, op: scalars.CheckOp) -> None:
-        value, holds, first, second = (self.values[operand] for operand in op.operands)
-        self.fail_if(self.counting(self.apply("not", holds), None), op, first, second)
-        self.values[op.result] = value
-
-    def row(self, op: scalars.KeepOp | scalars.RecallOp, dtype: DType) -> tuple[str, int]:
-        """This iteration's address in the row, and the lanes there."""
-        loop = self.pieces[-1].loop
-        # Where the lanes are those of an outer loop, each element of the row is a vector.
-        width = 1 if self.lane_variable is loop.variable else self.lanes
-        if self.rows.get(op.row.data, ("", 0))[1] != width:
-            assert isinstance(loop.extent, int)
-            self.rows[op.row.data] = self.allocate(f"[{loop.extent * width + 64} x {spell_type(stored(dtype))}]"), width
-        offset = self.apply("mul", self.values[loop.variable], width)
-        return self.element(self.rows[op.row.data][0], dtype, offset), self.lanes
-
-    @op.register
-    def _(self, op: scalars.KeepOp) -> None:
-        address, lanes = self.row(op, dtype_of(op.value))
-        self.store(self.splat(self.values[op.value], lanes), address)
-
-    @op.register
-    def _(self, op: scalars.RecallOp) -> None:
-        address, lanes = self.row(op, dtype_of(op.result))
-        self.values[op.result] = self.load(address, dtype_of(op.result), lanes)
+    def any_op(self, op: Operation) -> None:
+        match op:
+            case loops.ForOp():
+                self.for_loop(op)
+            case loops.FoldOp():
+                self.fold(op)
+            case loops.WhileOp():
+                self.while_loop(op)
+            case loops.ScanOp():
+                self.scan(op)
+            case _:
+                self.op(op)
 
     # ---- Running totals ----
 
@@ -192,8 +93,7 @@ class Body(Accesses):
         self.set(piece.totals[key, lanes], after if mask is None else self.select(mask, after, before))
         return after
 
-    @op.register
-    def _(self, op: loops.ScanOp) -> None:
+    def scan(self, op: loops.ScanOp) -> None:
         value, combiner, carried = self.values[op.value], op.combiner.data, self.scans[op]
         if self.lane_variable is not self.pieces[-1].loop.variable:
             total = self.combine(combiner, self.get(carried), value)
@@ -343,8 +243,7 @@ class Body(Accesses):
         start, stop = loop.limits
         return self.expression(loop, start), self.expression(loop, stop)
 
-    @op.register
-    def _(self, op: loops.ForOp) -> None:
+    def for_loop(self, op: loops.ForOp) -> None:
         for scan in (inner for inner in op.body.block.ops if isinstance(inner, loops.ScanOp)):
             # As in eager, f32 is summed and multiplied in f64.
             combiner, dtype = scan.combiner.data, dtype_of(scan.result)
@@ -374,8 +273,31 @@ class Body(Accesses):
         self.jump(take)
         self.block = done
 
-    @op.register
-    def _(self, op: loops.FoldOp) -> None:
+    def each_lane(self, ops: Sequence[Operation]) -> None:
+        """Runs ops for one lane after another, so that a fold among them can have lanes of its own."""
+        lanes, lane_variable, live = self.lanes, self.lane_variable, self.live
+        used = {value: self.values[value] for op in ops for value in captured(op) if value in self.values}
+        inputs = {value: self.spilled(vector) for value, vector in used.items() if vector.lanes > 1}
+        outputs = {value: self.spilled(constant(0, dtype_of(value), lanes)) for op in ops for value in op.results}
+        count = constant(lanes) if live is None else self.across_lanes("add", self.cast(live, DType.I64))
+        self.lanes, self.lane_variable, self.live = 1, None, None
+        with self.loop(constant(0), count) as lane:
+            for value, memory in inputs.items():
+                self.values[value] = self.load(self.element(memory, dtype_of(value), lane), dtype_of(value))
+            if lane_variable in used:
+                self.values[lane_variable] = self.apply("add", used[lane_variable], lane)
+            for op in ops:
+                self.any_op(op)
+            for value, memory in outputs.items():
+                self.store(self.values[value], self.element(memory, dtype_of(value), lane))
+        self.lanes, self.lane_variable, self.live = lanes, lane_variable, live
+        self.values.update(used)
+        self.values.update({value: self.load(memory, dtype_of(value), lanes) for value, memory in outputs.items()})
+
+    def fold(self, op: loops.FoldOp) -> None:
+        if self.lanes > 1 and marks.is_for_each_lane(op):
+            self.each_lane([op])
+            return
         combiners, lanes = [combiner.data for combiner in op.combiners], marks.lanes(op)
         is_long = op.limits == (0, op.extent) and not sizes.non_negative(_LONGEST_F32_SUM * lanes - op.extent)
 
@@ -395,8 +317,7 @@ class Body(Accesses):
                 value = self.combine(combiner, self.across_lanes(combiner, value, other.lanes), other)
             self.values[total] = self.cast(self.across_lanes(combiner, value) if lanes > 1 else value, dtype_of(total))
 
-    @op.register
-    def _(self, op: loops.WhileOp) -> None:
+    def while_loop(self, op: loops.WhileOp) -> None:
         outer, block = self.live, op.body.block
         carried = [self.variable(self.splat(self.values[start], self.lanes)) for start in op.operands]
         running = self.variable(outer or constant(True, DType.BOOL, self.lanes))

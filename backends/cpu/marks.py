@@ -19,6 +19,15 @@ def set_lanes(loop: Operation, count: int) -> None:
     loop.attributes["lanes"] = IntAttr(count)
 
 
+def is_for_each_lane(fold: Operation) -> bool:
+    """Whether a fold inside a loop with lanes runs for one of them after another."""
+    return "for_each_lane" in fold.attributes
+
+
+def set_for_each_lane(fold: Operation) -> None:
+    fold.attributes["for_each_lane"] = UnitAttr()
+
+
 def sharing(op: Operation) -> str | None:
     """How threads share a loop.
 

@@ -48,19 +48,19 @@ class NestEmitter(Body):
         )
         for op in nest.body.block.ops:
             if op not in trees:
-                self.op(op)
+                self.any_op(op)
                 continue
             if shares_results and op is not trees[0]:
                 self.barrier()
             with self.phase():
                 if any(marks.sharing(inner) for inner in op.walk()):
-                    self.op(op)
+                    self.any_op(op)
                     continue
                 with self.on_first_thread():
                     if isinstance(op, loops.UpdateOp):
                         self.write_all([(op, store) for store in [self.update(op)] if store])
                     else:
-                        self.op(op)
+                        self.any_op(op)
         if self.streamed:
             self.do("fence seq_cst")
         self.merge_copies()

@@ -22,6 +22,8 @@ _WHILE_TRIPS = 16
 _GATHER, _SCATTER = 5.0, 5.5
 # A scalar accumulation waits for the one before it.
 _LATENCY = 6
+# Running a fold for each lane in turn must save more than a little.
+_APART = 1.15
 _MOST_LANES = 64
 _MOST_ROW_BYTES = 256 << 10
 
@@ -29,6 +31,7 @@ _MOST_ROW_BYTES = 256 << 10
 class _Plan(NamedTuple):
     cost: float
     lanes: dict[Operation, int]
+    for_each_lane: tuple[Operation, ...] = ()
 
 
 def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int) -> tuple[float, float]:
@@ -37,6 +40,8 @@ def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int
     plan = chooser.block(nest.body.block, 1)
     for loop, lanes in plan.lanes.items():
         marks.set_lanes(loop, lanes)
+    for fold in plan.for_each_lane:
+        marks.set_for_each_lane(fold)
     return plan.cost, chooser.without_lanes(nest.body.block) / max(plan.cost, 1)
 
 
@@ -48,6 +53,7 @@ class _Chooser:
     def __init__(self, hints: Mapping[str, int], vector_bytes: int) -> None:
         self.hints = hints
         self.vector_bytes = vector_bytes
+        self.plans: dict[Operation, _Plan] = {}
 
     def trips(self, loop: loops.LoopOp) -> float:
         extent = sizes.estimate(loop.extent, self.hints)
@@ -64,14 +70,16 @@ class _Chooser:
     def block(self, block: Block, runs: float) -> _Plan:
         """With no lanes around it."""
         cost, lanes = 0.0, {}
+        apart: tuple[Operation, ...] = ()
         for op in block.ops:
             if isinstance(op, loops.LoopOp):
                 plan = self.loop(op)
                 cost += plan.cost
                 lanes.update(plan.lanes)
+                apart += plan.for_each_lane
             else:
                 cost += self.scalar(op)
-        return _Plan(cost * runs, lanes)
+        return _Plan(cost * runs, lanes, apart)
 
     def without_lanes(self, block: Block) -> float:
         return sum(
@@ -91,22 +99,31 @@ class _Chooser:
         return 0 if isinstance(op, scalars.ConstantOp | loops.YieldOp) else 1
 
     def loop(self, loop: loops.LoopOp) -> _Plan:
+        if loop not in self.plans:
+            self.plans[loop] = self.plan(loop)
+        return self.plans[loop]
+
+    def plan(self, loop: loops.LoopOp) -> _Plan:
         trips = self.trips(loop)
         inner = self.block(loop.body.block, trips)
         is_serial = isinstance(loop, loops.FoldOp) or any(isinstance(op, loops.ScanOp) for op in loop.body.block.ops)
         floor = _LATENCY * trips if is_serial else 0
-        alone = _Plan(max(inner.cost + trips * _LOOP, floor), inner.lanes)
+        alone = inner._replace(cost=max(inner.cost + trips * _LOOP, floor))
         if trips < 2:
             return alone
         lanes = self.vector_bytes // 4
         if isinstance(loop.extent, int):
             lanes = min(lanes, _power_of_two(loop.extent))
-        each = _Lanes(self, loop, lanes).block(loop.body.block) + _LOOP
+        in_lanes = _Lanes(self, loop, lanes)
+        each = in_lanes.block(loop.body.block) + _LOOP
         across = 2 * math.log2(lanes) * len(loop.results)
         steps = math.ceil(trips / lanes) + (0.5 if loop.limits != (0, loop.extent) else 0)
         if steps * each + across >= alone.cost:
             return alone
-        return _Plan(steps * each + across, {loop: self.widened(loop, lanes, trips)})
+        if not in_lanes.apart:
+            return _Plan(steps * each + across, {loop: self.widened(loop, lanes, trips)})
+        inside = {inner_loop: count for plan in in_lanes.apart.values() for inner_loop, count in plan.lanes.items()}
+        return _Plan(steps * each + across, {**inside, loop: lanes}, tuple(in_lanes.apart))
 
     def widened(self, loop: loops.LoopOp, lanes: int, trips: float) -> int:
         """Several vectors at once hide the latency of accumulating, and share the work of an inner loop."""
@@ -117,7 +134,9 @@ class _Chooser:
         is_irregular = any(isinstance(op, scalars.BoundOp) and op.parent is loop.body.block for op in inside)
         if is_irregular or loop.limits != (0, loop.extent):
             return lanes
-        if inner_loops:
+        if isinstance(loop, loops.FoldOp) and loop.extent in (2 * lanes, 4 * lanes) and weight <= 12:
+            factor = int(trips) // lanes
+        elif inner_loops:
             keeps = any(isinstance(op, scalars.KeepOp) for op in inside)
             factor = 4 if weight <= 60 and (not keeps or max(map(self.trips, inner_loops)) <= 64) else 1
         elif any(isinstance(op, loops.WhileOp) for op in inside):
@@ -143,6 +162,8 @@ class _Lanes:
         self.loop = loop
         self.lanes = lanes
         self.varying: set[SSAValue] = {loop.variable}
+        self.apart: dict[Operation, _Plan] = {}
+        """The folds that had better run for one lane after another."""
 
     def registers(self, *values: SSAValue) -> float:
         return max(max(dtype_of(value).itemsize for value in values) * self.lanes / self.chooser.vector_bytes, 1)
@@ -152,11 +173,11 @@ class _Lanes:
 
     def op(self, op: Operation) -> float:
         if isinstance(op, loops.LoopOp):
-            if not self.varying.isdisjoint(op.operands):
-                return math.inf
-            cost = self.chooser.trips(op) * (self.block(op.body.block) + _LOOP + len(op.results))
+            cost = math.inf
+            if self.varying.isdisjoint(op.operands):
+                cost = self.chooser.trips(op) * (self.block(op.body.block) + _LOOP + len(op.results))
             self.varying.update(op.results)
-            return cost
+            return self.cheaper_apart(op, cost) if isinstance(op, loops.FoldOp) else cost
         if isinstance(op, loops.WhileOp):
             self.varying.update((*op.body.block.args, *op.results))
             return 2 * _WHILE_TRIPS * self.block(op.body.block)
@@ -184,6 +205,17 @@ class _Lanes:
             if dtype_of(op.result) is DType.I64 and not by_shift:
                 return (self.chooser.scalar(op) + 2) * self.lanes
         return self.chooser.scalar(op) * self.registers(*op.results, *op.operands)
+
+    def cheaper_apart(self, fold: loops.FoldOp, together: float) -> float:
+        """A dot product of gathered rows has lanes along the row, and the maths after it along the rows."""
+        shares_rows = any(isinstance(op, scalars.KeepOp | scalars.RecallOp) for op in fold.walk())
+        plan = self.chooser.loop(fold)
+        if fold.parent is not self.loop.body.block or shares_rows or plan.for_each_lane:
+            return together
+        cost = self.lanes * (_APART * plan.cost + 4)
+        if cost < together:
+            self.apart[fold] = plan
+        return min(cost, together)
 
     def step(self, op: scalars.AccessOp) -> int | None:
         offset = op.offset
