@@ -17,6 +17,8 @@ from enum import StrEnum
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Attribute, Operation
 
+from kcompile.dialects.types import DType
+
 WARP = 32
 BLOCK = 256
 
@@ -29,6 +31,11 @@ class Store(StrEnum):
     ATOMIC = "atomic"
     SHARED = "shared"  # atomics on the block's copy in shared memory, which is combined in at the end
     TOTAL = "total"  # there is one element: threads accumulate in a register, and each block does one atomic
+
+
+def copy_dtype(combiner: str, dtype: DType) -> DType:
+    """The type of a copy in shared memory. Its elements each take many terms, which a sum in f32 would lose."""
+    return DType.F64 if (combiner, dtype) == ("add", DType.F32) else dtype
 
 
 @dataclass(frozen=True)

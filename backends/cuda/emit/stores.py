@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kcompile.backends.cuda.attributes import KernelPlan, Store
+from kcompile.backends.cuda.attributes import KernelPlan, Store, copy_dtype
 from kcompile.backends.cuda.emit import atomics
 from kcompile.backends.cuda.emit.entry import Entry, Warp
 from kcompile.backends.cuda.emit.threads import BITS, Pointer, i32
@@ -45,12 +45,14 @@ class Stores:
             for target, store in enumerate(plan.stores)
             if store is Store.TOTAL
         }
-        self.copies = {
-            target: code.shared(destinations[target].buffer.dtype, capacity) for target, capacity in plan.copies.items()
-        }
-        for target, copy in self.copies.items():
+        self.copies: dict[int, Pointer] = {}
+        for target, capacity in plan.copies.items():
+            destination = destinations[target]
+            copy = self.copies[target] = code.shared(
+                copy_dtype(destination.combiner, destination.buffer.dtype), capacity
+            )
             with code.loop(code.thread, self.count(target), code.threads) as position:
-                code.store(code.element(copy, position), [destinations[target].neutral])
+                code.store(code.element(copy, position), [destination.neutral])
         if self.copies:
             code.barrier()
 
@@ -60,7 +62,8 @@ class Stores:
     def update(self, batch: Batch, updates: Sequence[tuple[int, Value]], warp: Warp | None) -> None:
         code, (target, base, mask) = self.code, batch
         buffer, combiner, _ = self.destinations[target]
-        values = [value for _, value in updates]
+        memory = self.copies.get(target, buffer)
+        values = [code.cast(value, memory.dtype) for _, value in updates]
         if self.plan.stores[target] is Store.PLAIN:
             with code.when(mask):
                 self.plain(buffer, combiner, base, dict(updates), warp if mask.known and combiner == "set" else None)
@@ -76,7 +79,7 @@ class Stores:
             mask = code.all_of(mask, ends_run)
         with code.when(mask):
             for (distance, _), value in zip(updates, values, strict=True):
-                address = code.element(self.copies.get(target, buffer), self.size(base + distance))
+                address = code.element(memory, self.size(base + distance))
                 atomics.update(code, combiner, address, value)
 
     def plain(self, buffer: Pointer, combiner: str, base: Size, values: dict[int, Value], warp: Warp | None) -> None:
@@ -104,8 +107,10 @@ class Stores:
         if self.copies:
             code.barrier()
         for target, copy in self.copies.items():
-            destination, bits = self.destinations[target], BITS[copy.dtype.itemsize]
+            destination = self.destinations[target]
+            dtype = destination.buffer.dtype
+            bits = BITS[dtype.itemsize]
             with code.loop(code.thread, self.count(target), code.threads) as position:
-                (value,) = code.load(code.element(copy, position))
+                value = code.cast(code.load(code.element(copy, position))[0], dtype)
                 with code.when(code.apply("ne", code.bitcast(value, bits), code.bitcast(destination.neutral, bits))):
                     atomics.update(code, destination.combiner, code.element(destination.buffer, position), value)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
-from kcompile.backends.cuda.attributes import Store
+from kcompile.backends.cuda.attributes import Store, copy_dtype
 from kcompile.backends.cuda.schedule.site import Site
 from kcompile.dialects import loops, sizes
 from kcompile.dialects.accesses import ravel, unravel
@@ -61,6 +61,7 @@ def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[dict[
     for result in nest.results:
         numel, dtype = result.type.numel, result.type.dtype
         capacity = numel if isinstance(numel, int) else max(2 * site.estimate(numel), 1024)
+        copy_bytes = capacity * copy_dtype(result.combiner, dtype).itemsize
         updates = sum(site.count(update.loops) for update in result.updates)
         if result in exclusive or not is_contended(result):
             stores[result] = Store.PLAIN
@@ -70,10 +71,10 @@ def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[dict[
             stores[result] = Store.TOTAL
         elif dtype.itemsize < 4:
             stores[result] = Store.ATOMIC
-        elif 0 < capacity * dtype.itemsize <= room and updates >= _UPDATES_PER_ELEMENT * max(site.estimate(numel), 4):
+        elif 0 < copy_bytes <= room and updates >= _UPDATES_PER_ELEMENT * max(site.estimate(numel), 4):
             stores[result] = Store.SHARED
             copies[result] = capacity
-            room -= capacity * dtype.itemsize
+            room -= copy_bytes
         else:
             stores[result] = Store.ATOMIC
     return stores, copies

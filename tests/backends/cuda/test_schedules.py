@@ -162,6 +162,12 @@ def test_a_small_destination_is_accumulated_in_shared_memory():
     assert launch.shared_atomics > 40_000 and launch.global_atomics <= 19 * launch.blocks
 
 
+def test_a_shared_copy_keeps_small_terms_beside_a_large_one():
+    weight = torch.ones(1024).index_fill(0, torch.tensor(0), 2.0**24)
+    sums = kcompile.compile(histogram, target="cuda-sim")(torch.arange(1024) % 2, weight, 2)
+    assert sums.tolist() == [2**24 + 512, 512]
+
+
 def test_a_destination_that_outgrows_its_shared_copy(gpu):
     compiled = kcompile.compile(histogram, target=gpu)
     for bins in (10, 12, 5000):
