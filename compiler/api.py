@@ -123,7 +123,7 @@ class CompiledModule:
 
 
 def _compile_module(module: torch.nn.Module, options: Options) -> Any:
-    kind = type(module)
+    kind: Any = type(module)
     members = {"__slots__": ("__wrapped__", "_compiled_forward"), "__module__": __name__}
     compiled: Any = object.__new__(type(kind)(kind.__name__, (CompiledModule, kind), members))
     object.__setattr__(compiled, "__dict__", vars(module))

@@ -91,7 +91,7 @@ def _gradient(function: Any, tensor: Tensor) -> Any:
 
 
 def _set_gradient(function: Any, tensor: Tensor, *value: Any) -> None:
-    _gradient(Tensor.grad.__get__, tensor)  # type: ignore[attr-defined]
+    _gradient(_Tensor.grad.__get__, tensor)
     function(tensor, *value)
 
 

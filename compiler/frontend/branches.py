@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,8 +104,8 @@ class _Join:
                 return self.condition if values[0] else paths.negated(self.condition)
         for side, arm in enumerate(self.arms):
             if self._is_never_read(slot, arm, values[side]):
-                return transform(values[1 - side], lambda leaf, side=side: self._one_sided(leaf, side), paths.opens)
-        return combine(*values, self._both_sided, paths.opens)
+                return transform(values[1 - side], partial(self._one_sided, missing=side), paths.opens)
+        return combine(values[0], values[1], self._both_sided, paths.opens)
 
     @staticmethod
     def _is_never_read(slot: Slot, arm: _Arm, value: Any) -> bool:

@@ -236,7 +236,8 @@ class _Attempt:
                 message("Python needs a value here that comes from a tensor's data", line, self._advice(line))
             )
         if isinstance(error, UNTRACEABLE):
-            what = f"{error.func} cannot be compiled: torch cannot tell the sizes of its results without their data"  # type: ignore[attr-defined]
+            op = getattr(error, "func", "this op")
+            what = f"{op} cannot be compiled: torch cannot tell the sizes of its results without their data"
             return CompileError(message(what, line, ["Call it outside the compiled function."]))
         if not isinstance(error, Error) and any(
             hint in str(error) for hint in ("SymInt", "SymFloat", "SymBool", "symbolic")

@@ -33,7 +33,7 @@ class _WithGradients(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         found = ctx.gradients(cotangent, *ctx.saved_tensors)
         return None, None, *found, *[None] * (len(ctx.saved_tensors) - 1 - len(found))
 
@@ -204,10 +204,12 @@ def _embedding_bag(function: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 _SCATTERS = ("scatter", "scatter_add", "scatter_reduce")
-RULES: dict[Any, Callable[..., Tensor]] = {
+RULES: dict[Any, Any] = {
     **{getattr(owner, name): _scatter for name in _SCATTERS for owner in (torch, Tensor)},
     **{getattr(Tensor, f"{name}_"): _scatter for name in _SCATTERS},
-    **dict.fromkeys([torch.index_reduce, Tensor.index_reduce, Tensor.index_reduce_], _index_reduce),
+    torch.index_reduce: _index_reduce,
+    Tensor.index_reduce: _index_reduce,
+    Tensor.index_reduce_: _index_reduce,
     torch.segment_reduce: _segment_reduce,
     F.embedding_bag: _embedding_bag,
 }

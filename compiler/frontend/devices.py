@@ -59,7 +59,7 @@ class Target:
         present = [shown(device) for device in dict.fromkeys(devices)]
         name = self.options.target or next((d.type for d in present if d.type not in ("cpu", "meta")), "cpu")
         chosen = self._backend(name)
-        default = torch.device(chosen.device_type, None if chosen.device_type == "cpu" else 0)
+        default = torch.device("cpu" if chosen.device_type == "cpu" else f"{chosen.device_type}:0")
         device = next((device for device in present if device.type == chosen.device_type), default)
         return Placement(chosen, device, self.options.strict)
 

@@ -151,7 +151,7 @@ class Dispatch(private.TorchDispatchMode):
             fill = args[-1] if _FILLS[op.overloadpacket] is None else _FILLS[op.overloadpacket]
             op, args, kwargs = _full(metas[0], fill)
         produced = symbols_in(leaves([meta.shape if isinstance(meta, Meta) else meta for meta in metas]))
-        node = self.recorder.emit(op, *self.recorder.values((args, kwargs)), metas, fresh & produced)
+        node = self.recorder.emit(op, self.recorder.values(args), self.recorder.values(kwargs), metas, fresh & produced)
         if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
             self.recorder.scope.effects.append(node)
         values = iter(node.results)
@@ -180,8 +180,8 @@ class Dispatch(private.TorchDispatchMode):
             number = kept.item() if kept.numel() == 1 and not kept.is_meta else None
         meta = Meta.of(real)
         tensor = aten.lift_fresh.default(real) if number is not None else self.recorder.fake(meta)
-        call = (Constant(kept), (), {}) if number is None else _full(meta, number)
-        value = self.recorder.emit(*call, [meta]).results[0]
+        target, args, kwargs = (Constant(kept), (), {}) if number is None else _full(meta, number)
+        value = self.recorder.emit(target, args, kwargs, [meta]).results[0]
         self.recorder.own(tensor, value)
         return tensor
 
@@ -292,11 +292,11 @@ class Dispatch(private.TorchDispatchMode):
     def _mutate_copies(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
     ) -> tuple[Any, list[Value]]:
-        operands = self.recorder.values((args, kwargs))
+        operands, options = self.recorder.values((args, kwargs))
         result, _ = self._infer(op, args, kwargs)
         own = [item for item in leaves(result) if isinstance(item, Tensor) and all(item is not w for w in written)]
         node = self.recorder.emit(
-            schemas.on_copies(op), *operands, [Meta.of(tensor).dense() for tensor in (*own, *written)]
+            schemas.on_copies(op), operands, options, [Meta.of(tensor).dense() for tensor in (*own, *written)]
         )
         self.recorder.scope.effects.append(node)
         for tensor, value in zip(own, node.results, strict=False):

@@ -215,6 +215,8 @@ class Graph:
 class Control:
     """A target that holds graphs. They take their tensors as operands, and see the symbols around them."""
 
+    origin: Any  # what `regions` needs to emit this again
+
     @property
     def graphs(self) -> tuple[Graph, ...]:
         raise NotImplementedError
@@ -234,7 +236,7 @@ class If(Control):
 
     then: Graph
     otherwise: Graph
-    origin: Any  # what `regions` needs to emit this again
+    origin: Any
 
     @property
     def graphs(self) -> tuple[Graph, ...]:

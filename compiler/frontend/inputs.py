@@ -242,7 +242,7 @@ class Inputs:
         if not self._checks:
             return
 
-        def known(extents: tuple[Any, ...]) -> list[int | None]:
+        def known(extents: tuple[Any, ...]) -> Any:
             return [None if isinstance(extent, SYMBOLIC) else extent for extent in extents]
 
         guard = private.TensorGuards(
@@ -253,7 +253,7 @@ class Inputs:
         tensors = ", ".join(place.expression for place, _, _ in self._checks)
         yield f"if not {constant(guard.check)}({tensors}): return MISS"
         bound: set[Any] = set()
-        comparisons = []
+        comparisons: list[str] = []
         for place, _, meta in self._checks:
             for field, extents in ((".shape", meta.shape), (".stride()", meta.strides)):
                 symbolic = [(dim, item) for dim, item in enumerate(extents) if isinstance(item, SYMBOLIC)]

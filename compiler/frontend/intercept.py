@@ -40,22 +40,18 @@ def tracing(recorder: Recorder) -> Iterator[None]:
         return
     grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     with contextlib.ExitStack() as stack:
-        for context in (
-            LOCK,
-            private.without_transforms(),
-            private.without_modes(),
-            private.without_saved_tensor_hooks(),
-            torch.inference_mode(False),
-        ):
-            stack.enter_context(context)
+        stack.enter_context(LOCK)
+        stack.enter_context(private.without_transforms())
+        stack.enter_context(private.without_modes())
+        stack.enter_context(private.without_saved_tensor_hooks())
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad_mode))
         stack.callback(torch.set_autocast_cache_enabled, cache)
         torch.set_autocast_cache_enabled(False)
         stack.callback(setattr, private.FAKE_LOG, "disabled", private.FAKE_LOG.disabled)
         private.FAKE_LOG.disabled = True  # it logs the program's own errors, which are about to be raised anyway
-        for context in (_patched(), recorder.recording(), Dispatch(recorder), _Interceptor(recorder)):
-            stack.enter_context(context)
-        yield
+        with _patched(), recorder.recording(), Dispatch(recorder), _Interceptor(recorder):
+            yield
 
 
 def prepared(item: Any) -> Any:
@@ -141,7 +137,9 @@ def _in_pythons_order(
 def _patched() -> Iterator[None]:
     base = private.FUNCTION_BASE
     apply = _adopting(lambda kind, *args, **kwargs: super(base, kind).apply(*args, **kwargs))
-    patches = [(owner, name, _adopting(getattr(owner, name))) for owner, name in private.UNANNOUNCED_ENTRIES]
+    patches: list[tuple[Any, str, Any]] = [
+        (owner, name, _adopting(getattr(owner, name))) for owner, name in private.UNANNOUNCED_ENTRIES
+    ]
     patches.append((base, "apply", classmethod(apply)))
     patches += [
         (kind, name, _number_as_text(kind.__repr__)) for kind in SYMBOLIC for name in ("__repr__", "__format__")

@@ -48,7 +48,7 @@ class Roll:
         self.templates: dict[Slot, Any] = {}  # each changed slot's value, with `_Carried` for what varies
         self.dropped: dict[Slot, Unmergeable] = {}
         self.carried: list[_Carried] = []
-        self.collected: dict[Slot, _Carried | None] = {}
+        self.collected: dict[Slot, Any] = {}  # for each list that grows, the `_Carried` of its rows
         self.is_settled = False
 
     def run(self, condition: Any) -> None:

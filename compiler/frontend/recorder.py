@@ -289,7 +289,7 @@ class Recorder:
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: Sequence[Any], binds: Any = ()
     ) -> tuple[Node, list[Any]]:
         """`emit`, from traced tensors to traced tensors."""
-        node = self.emit(target, *self.values((args, kwargs)), results, binds)
+        node = self.emit(target, self.values(args), self.values(kwargs), results, binds)
         return node, [self.holding(item) if isinstance(item, Value) else item for item in node.results]
 
     def require(self, condition: Any, error: type[BaseException], text: str) -> None:
@@ -326,7 +326,7 @@ class _Writable(torch.autograd.Function):
         return twin
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 

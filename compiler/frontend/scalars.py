@@ -209,9 +209,9 @@ class Scalars:
     def _new_number(self, expression: Any) -> Any:
         name = type(expression).__name__
         if expression in self._symbols.formulas:
-            function, arguments = self._symbols.formulas[expression]
+            formula, arguments = self._symbols.formulas[expression]
             kind = int if expression.is_integer else float
-            return self.call(qualified(function), kind, *map(self.number, arguments))
+            return self.call(qualified(formula), kind, *map(self.number, arguments))
         if expression.is_Symbol:
             if expression not in self._sizes:
                 raise Undefined

@@ -65,7 +65,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[tuple[Definition, str 
     while pending:
         node, owner = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            first = min(item.lineno for item in (node, *node.decorator_list))
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found.setdefault((node.name, first), []).append((node, owner))
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append((node, owner))

@@ -174,7 +174,7 @@ class Symbols(ShapeEnv):
         finally:
             self._on_assumption = before
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
         count = self.num_deferred_runtime_asserts
         holds = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
         if count != self.num_deferred_runtime_asserts:

@@ -21,7 +21,7 @@ import kcompile
 from kcompile.errors import Line
 
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = tuple({os.path.dirname(os.path.dirname(module.__file__)) + os.sep for module in (torch, numpy)})
+_INSTALLED = tuple({os.path.dirname(os.path.dirname(file)) + os.sep for file in (torch.__file__, numpy.__file__)})
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = tuple(os.path.join(os.path.dirname(kcompile.__path__[0]), name, "") for name in ("dialects", "backends"))
 _MACHINERY_PACKAGES = ("numpy", "sympy", "mpmath", "xdsl", "llvmlite", "networkx")

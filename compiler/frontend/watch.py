@@ -276,7 +276,9 @@ class Watch:
         constant, variable = self.source.constant, place.expression
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = place, value
-            return self._attributes_of(value, place) if vars(value) else None
+            if vars(value):
+                self._attributes_of(value, place)
+            return None
         if isinstance(value, FunctionType):
             return self._function(value, place)
         if isinstance(value, (type, ModuleType, BuiltinFunctionType, *_RANDOM_STATES)) or is_opaque(value):
