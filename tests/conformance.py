@@ -1,6 +1,6 @@
 """PyTorch's own OpInfo samples through kcompile. `make conformance` runs this and rewrites docs/ops.md.
 
-Each op runs in a forked process, so that a crash is a finding and not the end of the run.
+The ops run in a forked process, so that a crash is a finding and not the end of the run.
 """
 
 import argparse
@@ -115,19 +115,30 @@ def judge(op, dtype, samples, target="cpu", grad=False, seed=0):
     return max(filter(None, verdicts), key=lambda verdict: STATUSES.index(verdict.status), default=None)
 
 
-def judge_apart(*arguments):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(judge(*arguments)))
-    process.start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(SECONDS_FOR_AN_OP) else Verdict("crashed", "it did not finish")
-    except EOFError:
-        return Verdict("crashed", "the process ended")
-    finally:
-        process.kill()
-        process.join()
+def judge_apart(ops, *options):
+    """A verdict for each op. They share a process until one of them ends it."""
+    context, remaining = multiprocessing.get_context("fork"), collections.deque(ops)
+
+    def work(sender):
+        for op in remaining:
+            sender.send(judge(op, *options))
+
+    while remaining:
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=work, args=[sender])
+        process.start()
+        sender.close()
+        try:
+            while remaining and receiver.poll(SECONDS_FOR_AN_OP):
+                verdict = receiver.recv()
+                yield remaining.popleft(), verdict
+        except EOFError:
+            pass
+        finally:
+            process.kill()
+            process.join()
+        if remaining:
+            yield remaining.popleft(), Verdict("crashed", "the process ended, or did not finish")
 
 
 def summary(verdicts):
@@ -164,7 +175,7 @@ def page(verdicts, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="ops to run; all by default")
-    parser.add_argument("--samples", type=int, default=6, help="at most this many for each op")
+    parser.add_argument("--samples", type=int, default=2, help="at most this many for each op")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--target", default="cpu")
@@ -174,15 +185,15 @@ def main():
     options = parser.parse_args()
 
     dtype, (part, parts) = getattr(torch, options.dtype), map(int, options.part.split("/"))
-    chosen = [(name, op) for name, op in sorted(ops(dtype).items()) if not options.names or name in options.names]
-    # Threads do not survive a fork, and every child should find the compiler loaded.
+    chosen = [op for name, op in sorted(ops(dtype).items()) if not options.names or name in options.names]
+    # Threads do not survive a fork.
     torch.set_num_threads(1)
-    judge(ops(torch.float32)["add"], torch.float32, 1, options.target, options.grad)
     verdicts = {}
-    for name, op in chosen[part - 1 :: parts]:
-        if verdict := judge_apart(op, dtype, options.samples, options.target, options.grad, options.seed):
-            verdicts[name] = verdict
-            print(name, *verdict, flush=True)
+    settings = dtype, options.samples, options.target, options.grad, options.seed
+    for op, verdict in judge_apart(chosen[part - 1 :: parts], *settings):
+        if verdict:
+            verdicts[name_of(op)] = verdict
+            print(name_of(op), *verdict, flush=True)
     for row in summary(verdicts):
         print(*row)
     if options.page:

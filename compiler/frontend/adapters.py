@@ -5,6 +5,7 @@ Each entry of `ADAPTERS` takes the function and then its arguments, whose tensor
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -145,8 +146,19 @@ def bare_test(function: Any, value: Any) -> bool:
         return function(value)
     except private.GuardOnDataDependentSymNode:
         if tracing is not None:
-            tracing.metbare_test = True
+            tracing.met_bare_test = True
         raise
+
+
+def _tensor_split(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch reads a tensor of split points straight from memory."""
+    points = args[0] if args else kwargs.get("tensor_indices_or_sections")
+    if not isinstance(points, Tensor):
+        return function(tensor, *args, **kwargs)
+    if points.dim() != 1 or points.dtype != torch.int64:
+        raise active().refusal("tensor_split takes a number of sections, or a 1-D int64 tensor of split points")
+    dim, ends = args[1] if len(args) > 1 else kwargs.get("dim", 0), [None, *(p.item() for p in points.unbind()), None]
+    return tuple(torch.ops.aten.slice(tensor, dim, start, end) for start, end in itertools.pairwise(ends))
 
 
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -188,6 +200,7 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: bare_test,
     F.gaussian_nll_loss: _with_branches,
     F.one_hot: _one_hot,
+    **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),
     Tensor.to: _to,
     Tensor.cuda: _cuda,
     _Tensor.device.__get__: lambda function, tensor: devices.shown(function(tensor)),

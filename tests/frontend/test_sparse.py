@@ -36,7 +36,20 @@ def test_products(target, kind):
 
 
 def test_dense_times_sparse(target):
-    check(lambda x, a: x @ a, dense(4, 9), matrix("csr"), target=target)
+    check(lambda x, a: torch.mm(input=x, mat2=a), dense(4, 9), matrix("csr"), target=target)
+
+
+def test_a_sparse_weight_and_a_sparse_increment(target):
+    def step(x, weight, total):
+        total += weight.to_sparse_coo()
+        return torch.nn.functional.linear(x, weight)
+
+    check(step, dense(4, 7), matrix("csr"), dense(9, 7), target=target)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_no_entries(target, layout):
+    check(lambda a, x: (a @ x, a * a, a.sum()), torch.zeros(9, 7).to_sparse(layout=layout), dense(7, 3), target=target)
 
 
 def test_a_csr_product_fuses_with_what_follows(target):
@@ -179,6 +192,8 @@ def test_addmm_on_every_mix_of_devices(layout, devices):
     "function, a, complaint",
     [
         (lambda a: a @ a.t(), matrix("coo"), "two sparse matrices"),
+        (lambda a: a * 2 if a.sum() > 0 else a, matrix("coo"), "sparse tensor"),
+        (lambda a: a.div(2, rounding_mode="floor"), matrix("coo"), "div with these arguments"),
         (lambda a: a.mul_(2), matrix("coo"), "mul_ on a sparse tensor"),
         (lambda a: a.values(), dense(4, 4).to_sparse_bsr(2), "layout torch.sparse_bsr"),
     ],

@@ -6,7 +6,7 @@ from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.frontend.aten.builder import At, Scalar, Tensor, scalar, widened
-from kcompile.frontend.aten.formulas import equal
+from kcompile.frontend.aten.formulas import equal, sign
 from kcompile.frontend.aten.indexing import index_select
 from kcompile.frontend.aten.reductions import norm
 from kcompile.frontend.aten.selection import owners
@@ -117,10 +117,25 @@ def _pdist(b: Call, x: Tensor, order: Scalar) -> Tensor:
     return norm(b, gaps, order, [1], False)
 
 
+def _gaps(b: Call, x: Tensor, y: Tensor) -> Tensor:
+    """Each row of `x` less each row of `y`."""
+    x, y = b.reshape(x, (*x.shape[:-1], 1, x.shape[-1])), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    return b.map(lambda x, y: x - y, x, y)
+
+
 @lowers("_cdist_forward")
 def _cdist(b: Call, x: Tensor, y: Tensor, order: Scalar, mode: int | None) -> Tensor:
     decline_unless(x.dtype is y.dtype and x.dtype in (DType.F32, DType.F64) and x.shape[-1] != 0)
-    x = b.reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
-    y = b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
-    gaps = b.map(lambda x, y: x - y, x, y)
+    gaps = _gaps(b, x, y)
     return norm(b, gaps, order, [gaps.rank - 1], False)
+
+
+@lowers("_cdist_backward")
+def _cdist_backward(b: Call, grad: Tensor, x: Tensor, y: Tensor, order: Scalar, distances: Tensor) -> Tensor:
+    decline_unless(order in (1, 2) and 0 not in (*x.shape, *y.shape))
+
+    def term(gap: Node, grad: Node, distance: Node) -> Node:
+        return grad * sign(gap) if order == 1 else select(equal(distance, 0), 0, gap * (grad / distance))
+
+    terms = b.map(term, _gaps(b, x, y), *(b.reshape(each, (*each.shape, 1)) for each in (grad, distances)))
+    return b.sum(terms, [terms.rank - 2])

@@ -93,7 +93,7 @@ def _iota(b: Call, length: Size, start: Scalar, step: Scalar, *options: Any) -> 
 
 def _spaced(b: Call, start: Tensor | Scalar, end: Tensor | Scalar, steps: Size) -> Tensor:
     """In f64. The first half counts up from the start and the second down from the end, so that both are exact."""
-    decline_unless(b.dtype.is_float)
+    decline_unless(b.dtype in (DType.F32, DType.F64))
 
     def element(at: Node, first: Node, last: Node, count: Node) -> Node:
         step = (last - first) / (count - 1)

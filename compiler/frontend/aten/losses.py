@@ -36,6 +36,8 @@ def _reduced(b: Call, losses: Tensor, reduction: int) -> Tensor:
 
 
 def _loss(formula: Callable[..., Node], b: Call, x: Tensor, target: Tensor, reduction: int, *options: Scalar) -> Tensor:
+    # Eager's soft margin is several ops, whose exponential overflows in f16.
+    decline_unless(b.name != "soft_margin_loss" or b.dtype is not DType.F16)
     return _reduced(b, b.compute(b.dtype, formula, x, target, *options), reduction)
 
 

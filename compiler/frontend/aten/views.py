@@ -319,29 +319,22 @@ for _kind, _fold in (("reflection", _reflected), ("replication", _clamped)):
         lowers(f"{_kind}_pad{_rank}d_backward")(functools.partial(_edge_pad_backward, _fold))
 
 
+def _rearranged(b: Call, x: Tensor, outer: int, split: At, order: Sequence[int]) -> Tensor:
+    """Splits the dimensions after the first `outer` ones, and permutes the parts."""
+    parts = b.reshape(x, (*x.shape[:outer], *split))
+    return b.reshape(b.permute(parts, [*range(outer), *(outer + dim for dim in order)]), b.shape)
+
+
 @lowers("pixel_shuffle")
 def _pixel_shuffle(b: Call, x: Tensor, factor: int) -> Tensor:
-    def place(at: At) -> At:
-        *batch, channel, row, column = at
-        return (*batch, (channel * factor + row % factor) * factor + column % factor, row // factor, column // factor)
-
-    return b.view(x, b.shape, place)
+    return _rearranged(b, x, x.rank - 3, (b.shape[-3], factor, factor, *x.shape[-2:]), (0, 3, 1, 4, 2))
 
 
 @lowers("pixel_unshuffle")
 def _pixel_unshuffle(b: Call, x: Tensor, factor: int) -> Tensor:
-    def place(at: At) -> At:
-        *batch, channel, row, column = at
-        return (
-            *batch,
-            channel // factor**2,
-            row * factor + channel // factor % factor,
-            column * factor + channel % factor,
-        )
-
-    return b.view(x, b.shape, place)
+    return _rearranged(b, x, x.rank - 3, (x.shape[-3], b.shape[-2], factor, b.shape[-1], factor), (0, 2, 4, 1, 3))
 
 
 @lowers("channel_shuffle")
 def _channel_shuffle(b: Call, x: Tensor, groups: Size) -> Tensor:
-    return b.view(x, x.shape, lambda at: replaced(at, 1, at[1] % groups * (x.shape[1] // groups) + at[1] // groups))
+    return _rearranged(b, x, 1, (groups, x.shape[1] // groups, *x.shape[2:]), (1, 0, *range(2, x.rank)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
@@ -22,6 +23,8 @@ from kcompile.frontend.sparse.structure import added_to, as_coo, coalesced, coo,
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _RULES: dict[str, Callable[..., Any]] = {}
+# What torch calls the operands that rules take by position, in the order that they come in.
+_OPERAND_NAMES = ("input", "self", "mat", "sparse", "mat1", "mat2", "vec", "dense", "other", "exponent", "weight")
 
 
 def _rule(names: str) -> Callable[[_Function], _Function]:
@@ -40,8 +43,16 @@ def _refuse(what: str) -> NoReturn:
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    if name in ("untyped_storage", "stride", "storage_offset"):
+        _refuse("a use of a sparse tensor's memory, or a branch or loop on tensor values that assigns one,")
     if name not in _RULES or kwargs.get("out") is not None:
         _refuse(f"{name}{' with out=' if name in _RULES else ''} on a sparse tensor")
+    args = (*args, *(kwargs[key] for key in _OPERAND_NAMES if key in kwargs))
+    kwargs = {key: item for key, item in kwargs.items() if key not in _OPERAND_NAMES}
+    try:
+        inspect.signature(_RULES[name]).bind(*args, **kwargs)
+    except TypeError:
+        _refuse(f"{name} with these arguments on a sparse tensor")
     args, kwargs = mapped(lambda item: item.matrix if isinstance(item, Sparse) else item, (tuple(args), kwargs))
     if function not in CONSTRUCTORS and name not in ("to", "type_as"):
         _show_devices(name, [item for item in leaves((args, kwargs)) if isinstance(item, Matrix | Tensor)])
@@ -285,6 +296,17 @@ def _sub(a: Any, other: Any, *, alpha: Any = 1) -> Matrix | Tensor:
     return _add(a, other, alpha=-alpha)
 
 
+@_rule("add_ __iadd__")
+def _add_in_place(dense: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    if isinstance(dense, Matrix):
+        _refuse("adding to a sparse tensor in place")
+    total = _add(dense, other, alpha=alpha)
+    assert isinstance(total, Tensor)
+    if not torch.can_cast(total.dtype, dense.dtype):
+        raise RuntimeError(f"result type {total.dtype} can't be cast to the output type {dense.dtype}")
+    return dense.copy_(total)
+
+
 # ---- products
 
 
@@ -314,6 +336,12 @@ def _matmul(left: Any, right: Any) -> Tensor:
         columns = right.movedim(-2, 0)
         return spmm(left, columns.flatten(1)).reshape(left.shape[0], *columns.shape[1:]).movedim(0, -2)
     return _mm(left, right)
+
+
+@_rule("linear")
+def _linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+    product = _matmul(x, _t(weight) if isinstance(weight, Matrix) else weight.t())
+    return product if bias is None else product + bias
 
 
 def _blended(base: Any, product: Tensor, beta: Any, alpha: Any) -> Tensor:

@@ -177,6 +177,7 @@ FAMILIES = {
         x[..., :3] @ x.detach()[0, 0, :3, :3],
         torch.linalg.cross(x[..., :3], x[..., 3:]),
         x[0, 0] @ x[1, 1, 1],
+        torch.cdist(x[0], x[1]),
         torch.pdist(x[0, 0].detach()),
     ],
 }
@@ -233,6 +234,24 @@ def test_views_of_sizes_that_change():
     compiled = kcompile.compile(views, strict=True)
     for rows, k in [(5, 2), (6, 4), (9, 5), (4, 7), (8, 1)]:
         assert_same(views, compiled, randn(rows, rows + 3), k, target="cpu")
+
+
+def test_split_points_in_a_tensor():
+    check(
+        lambda x, points: [piece + 1 for piece in x.tensor_split(points, 1)],
+        randn(2, 9),
+        torch.tensor([2, -3, 20]),
+        target="cpu",
+    )
+
+
+def test_shuffles_of_sizes_that_change():
+    def shuffles(x):
+        return F.channel_shuffle(x, 2), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)
+
+    compiled = kcompile.compile(shuffles, strict=True)
+    for step in (1, 2, 3):
+        assert_same(shuffles, compiled, randn(2, 4 * step, 2 + 4 * step, 6 * step + 8), target="cpu")
 
 
 def overload(name):
