@@ -47,8 +47,14 @@ def _ctc_loss(log_probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return log_probs.new_empty(batch), log_probs.new_empty((batch, steps, states))
 
 
+def _running_extreme(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return tensor.new_empty(tensor.shape), tensor.new_empty(tensor.shape, dtype=torch.int64)
+
+
 # What stands in for an op that fake tensors cannot run, or whose fake result cannot be used.
 _MISSING_FAKES: dict[Any, Callable[..., Any]] = {
+    aten.cummax.default: _running_extreme,
+    aten.cummin.default: _running_extreme,
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._ctc_loss_backward.Tensor: lambda gradient, log_probs, *_: log_probs.new_empty(log_probs.shape),
     aten._efficientzerotensor.default: aten.zeros.default,

@@ -55,6 +55,11 @@ def same_extents(first: Sequence[Extent], second: Sequence[Extent]) -> bool:
     return len(first) == len(second) and all(guard_or_false(a == b) for a, b in zip(first, second, strict=True))
 
 
+def _one_made_plain(size: Extent) -> Extent:
+    """A size such as `n // 2` that is 1 in this call is guarded to stay so: only a plain 1 broadcasts in the IR."""
+    return 1 if isinstance(size, torch.SymInt) and size.node.hint == 1 and guard_or_false(size == 1) else size
+
+
 @dataclass(frozen=True, eq=False)
 class Meta:
     """All that is known of a tensor while tracing."""
@@ -67,7 +72,7 @@ class Meta:
     @staticmethod
     def of(tensor: torch.Tensor) -> Meta:
         with without_torch_function():
-            return Meta(tensor.dtype, tuple(tensor.shape), tuple(tensor.stride()), tensor.device)
+            return Meta(tensor.dtype, tuple(map(_one_made_plain, tensor.shape)), tuple(tensor.stride()), tensor.device)
 
     def reshaped(self, shape: Sequence[Extent]) -> Meta:
         return Meta(self.dtype, tuple(shape), contiguous_strides(shape), self.device)

@@ -163,6 +163,15 @@ def test_sizes_zero_and_one_and_changing_strides():
         assert_same(blend, compiled, torch.randn(6, 2 * step)[:, ::step], torch.randn(2, 6).t(), target="cpu")
 
 
+def test_a_size_that_is_computed_to_be_one_broadcasts():
+    def halves(x, y):
+        return x.unflatten(0, (-1, 2))[:, :1] + y[:, None], x[x > 0].cummax(0).values
+
+    compiled = kcompile.compile(halves, strict=True)
+    for count, other in [(6, 3), (2, 4), (8, 4), (2, 5)]:
+        assert_same(halves, compiled, torch.randn(count), torch.randn(other), target="cpu")
+
+
 def test_changing_numbers_compile_twice(target):
     def step(x, count, rate, betas):
         rate = min(rate, 0.5) if isinstance(rate, float) else 0
