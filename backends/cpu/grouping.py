@@ -110,7 +110,7 @@ def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
     type = result.type
     row_bytes = sizes.estimate(type.strides[rows.dimension], hints) * type.dtype.itemsize
     groups, keys = sizes.estimate(rows.key.size, hints), sizes.estimate(rows.edge.extent, hints)
-    is_large = groups * row_bytes >= _SMALLEST_DESTINATION and groups >= 64
+    is_large = not isinstance(rows.key.size, int) or (groups * row_bytes >= _SMALLEST_DESTINATION and groups >= 64)
     return row_bytes >= _NARROWEST_ROW and is_large and groups <= _MOST_ROWS_PER_KEY * keys
 
 

@@ -6,6 +6,7 @@ ones. So large blocks ask for huge pages, and are used again once nothing refers
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import math
 import mmap
@@ -61,6 +62,8 @@ class _Pool:
         self.blocks: list[_Block] = []
         """The least recently used first."""
         self.requests = 0
+        self.sizes: collections.deque[int] = collections.deque(maxlen=_PATIENCE)
+        """Of the last requests that found no block."""
         self.lock = threading.Lock()
 
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -89,8 +92,10 @@ class _Pool:
             del blocks[0]
         tensor = _empty(shape, strides, dtype)
         _advise_huge_pages(tensor.data_ptr(), size)
-        if size <= _POOL_BYTES:
+        # A size that has not come before may not come again, and its block should go when its tensor does.
+        if size <= _POOL_BYTES and size in self.sizes:
             blocks.append(_Block(tensor.untyped_storage(), self.requests))
+        self.sizes.append(size)
         return tensor
 
 

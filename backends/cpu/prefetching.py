@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 # Measured on rows of 256 bytes from a 50 MB table: 16 to 24 iterations ahead are best.
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from kcompile.dialects import sizes
@@ -78,8 +79,9 @@ class Prefetcher:
                     yield from [ahead] if isinstance(ahead, Read) else []
                     break
 
-    def bytes_of(self, type: TensorType) -> int:
-        return sizes.estimate(type.numel, self.hints) * type.dtype.itemsize
+    def bytes_of(self, type: TensorType) -> float:
+        """A size that changes may grow, and prefetching a small tensor costs little."""
+        return type.numel * type.dtype.itemsize if isinstance(type.numel, int) else math.inf
 
     def next_row(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         """A later pass over a row finds it in the cache and leaves the memory idle: time to fetch the next row."""
@@ -126,7 +128,7 @@ class Prefetcher:
     def later(self, read: Read, variable: Var, distance: int) -> dict[Var, sizes.Size]:
         """The iteration about `distance` ahead. A short loop gets there by a step of the loop around it."""
         trips = max(sizes.estimate(variable.extent, self.hints), 1)
-        if trips < 8 * _DISTANCE:
+        if trips < 8 * _DISTANCE and isinstance(variable.extent, int):
             keys = {loop for bound in bounds_in(*read.coordinates) for loop in bound.free}
             around = [loop for loop in self.inside if loop in keys - {variable}]
             if not around:

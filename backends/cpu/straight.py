@@ -1,4 +1,4 @@
-"""The ops of a nest that hold no loop. Among lanes, a value that differs between them is a vector, any other a scalar."""
+"""The ops of a nest that hold no loop. A value that differs between lanes is a vector, any other a scalar."""
 
 from __future__ import annotations
 

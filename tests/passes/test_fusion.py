@@ -128,3 +128,42 @@ def test_a_check_of_a_grouped_scatter_survives_narrowing():
     check(function, x, src, dst, target="cpu")
     src[1234] = 500
     check_raises(function, x, src, dst, target="cpu", error=kcompile.BoundsError, match="index 500")
+
+
+def test_many_pieces_are_one_kernel(target):
+    pieces = [torch.randn(9, 20) for _ in range(24)]
+    check(lambda *pieces: torch.stack([piece * 2 for piece in pieces]).relu(), *pieces, target=target, kernels=1)
+
+
+def test_a_one_hot_tensor_is_not_stored(target):
+    def pick(x, label):
+        return (torch.zeros_like(x).scatter(1, label[:, None], 2.0) * x).sum(1)
+
+    x, label = torch.randn(30, 50), torch.randint(50, (30,))
+    check(pick, x, label, target=target, kernels=1)
+    label[7] = 50
+    check_raises(pick, x, label, target=target, error=kcompile.BoundsError, match="index 50 ")
+
+
+def test_a_size_that_is_found_twice_is_one_size(target):
+    def pool(x, index):
+        totals = [x.new_zeros(int(index.max()) + 1, 4).index_add(0, index, part) for part in (x, x * x)]
+        return torch.cat(totals, 1)
+
+    check(pool, torch.randn(300, 4), torch.arange(300) // 7, target=target, kernels=3)
+
+
+@pytest.mark.parametrize("largest", [7, 9])
+def test_a_size_taken_for_constant_is_still_checked(target, largest):
+    def table(cells):
+        return torch.bincount(cells).reshape(3, 3)
+
+    check(table, torch.arange(600) % 9, target=target)
+    check_raises(table, torch.arange(600) % (largest + 1), target=target)
+
+
+def test_a_kernel_moves_up_to_share_a_pass_over_its_operand(target):
+    def gradients(x):
+        return x.sum(0).half(), x * x.sum(1, keepdim=True)
+
+    check(gradients, torch.randn(600, 40), target=target, kernels=2)

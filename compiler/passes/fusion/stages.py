@@ -130,7 +130,9 @@ class Stages:
 
     def _accumulates(self, kept: list[Var], reduced: list[Var], term: Node) -> bool:
         rows, length = self.costs.iterations(kept), self.costs.iterations(reduced)
-        if not all(isinstance(loop.extent, int) for loop in reduced) and not kept:
+        # A length that changes may grow.
+        may_grow = not all(isinstance(loop.extent, int) for loop in reduced)
+        if may_grow and (not kept or self.by_stride([*kept, *reduced], term)[-1] in kept):
             return True
         if rows < _FEW_ROWS and length > rows and self.costs.work(Update((*kept, *reduced), (), term)) > _MUCH_WORK:
             return True

@@ -19,7 +19,14 @@ def filled(value):
 
 @pytest.fixture(autouse=True)
 def empty_pool():
+    """Only a size that has come before is pooled."""
+    filled(0)
     memory.release()
+
+
+def test_a_size_that_comes_once_is_not_held():
+    storage = weakref.ref(plus(torch.zeros(SIZE + 12_345), torch.tensor(1.0)).untyped_storage())
+    assert storage() is None
 
 
 def test_a_dropped_result_is_used_again():

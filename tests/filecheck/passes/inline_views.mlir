@@ -31,8 +31,10 @@ host.func @a_fill_becomes_a_start(%x: !tensor.of<f32[4], cpu>) {
     }
   }
   %y = loops.nest (mul from %ones) : !tensor.of<f32[4], cpu> {
-    %first = loops.read %x[0]
-    loops.update 0[2], %first
+    loops.for %k < 4 {
+      %factor = loops.read %x[%k]
+      loops.update 0[2], %factor
+    }
   }
   host.return %y
 }
