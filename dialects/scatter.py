@@ -26,7 +26,7 @@ from kcompile.dialects.primitives import COMBINERS, INTEGERS
 from kcompile.dialects.scalars import BOUND_MODES
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import SizesAttr, require
-from kcompile.dialects.tensor import TensorOp, parse_type
+from kcompile.dialects.tensor import TensorOp, UnaryOp, parse_type
 from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
 
 _INDEX_RANKS = {"sparse_coo": [2], "sparse_csr": [1, 1], "sparse_csc": [1, 1]}
@@ -184,28 +184,16 @@ class UpdateOp(IndexingOp):
 
 
 @irdl_op_definition
-class NonzeroOp(TensorOp):
+class NonzeroOp(UnaryOp):
     """The positions, in row-major order, at which a mask is true. The result's size must be their number."""
 
     name = "scatter.nonzero"
     mask = operand_def(TensorType)
 
-    @classmethod
-    def of(cls, mask: SSAValue, type: Attribute) -> Self:
-        return cls.create(operands=[mask], result_types=[type])
-
     def verify_(self) -> None:
         super().verify_()
         require(dtype_of(self.mask) is DType.BOOL, "a mask must be a bool")
         require(self.type.rank == 1 and self.type.dtype is DType.I64, "positions are one row of i64")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(parser.parse_operand(), parse_type(parser))
 
 
 @irdl_op_definition

@@ -58,6 +58,22 @@ class TensorOp(IRDLOperation):
         require(all(dtype_of(operand) is self.type.dtype for operand in operands), f"{self.name} keeps the dtype")
 
 
+class UnaryOp(TensorOp):
+    """An op that its one operand and its result's type describe in full."""
+
+    @classmethod
+    def of(cls, operand: SSAValue, type: Attribute) -> Self:
+        return cls.create(operands=[operand], result_types=[type])
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_values(printer, self.operands)
+        syntax.print_result_types(printer, self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls.of(parser.parse_operand(), parse_type(parser))
+
+
 def parse_type(parser: Parser) -> Attribute:
     parser.parse_punctuation(":")
     return parser.parse_type()
@@ -195,28 +211,16 @@ class ViewOp(TensorOp):
 
 
 @irdl_op_definition
-class ReshapeOp(TensorOp):
+class ReshapeOp(UnaryOp):
     """The same elements in row-major order, with other sizes."""
 
     name = "tensor.reshape"
     source = operand_def(TensorType)
 
-    @classmethod
-    def of(cls, source: SSAValue, type: Attribute) -> Self:
-        return cls.create(operands=[source], result_types=[type])
-
     def verify_(self) -> None:
         super().verify_()
         self.verify_same_dtype(self.operands)
         require(may_equal(type_of(self.source).numel, self.type.numel), "a reshape keeps the number of elements")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(parser.parse_operand(), parse_type(parser))
 
 
 @irdl_op_definition

@@ -126,3 +126,16 @@ def test_a_custom_op_that_mutates():
         return x + 1
 
     check(program, torch.randn(3, 4), target="cpu", strict=False)
+
+
+@pytest.mark.large
+def test_a_tensor_of_more_than_2_to_the_31_elements():
+    def bump(x, index):
+        x.add_(1)
+        return x[index], x.argmax(), (x == 1).sum()
+
+    size = 2**31 + 100
+    x, index = torch.zeros(size, dtype=torch.uint8), torch.tensor([0, size - 2, -1])
+    x[size - 2] = 6
+    picked, largest, ones = kcompile.compile(bump, strict=True)(x, index)
+    assert (picked.tolist(), largest.item(), ones.item()) == ([1, 7, 1], size - 2, size - 1)
