@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import operator
 import os
@@ -41,6 +42,9 @@ def tracing(recorder: Recorder) -> Iterator[None]:
     grad_mode, cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     with contextlib.ExitStack() as stack:
         stack.enter_context(LOCK)
+        if gc.isenabled():  # the callbacks and finalisers of a collection would be taken for the program's own code
+            gc.disable()
+            stack.callback(gc.enable)
         stack.enter_context(private.without_transforms())
         stack.enter_context(private.without_modes())
         stack.enter_context(private.without_saved_tensor_hooks())
