@@ -35,6 +35,7 @@ def front_end() -> Any:
 class Compiled:
     """A function with its variants: one for each kind of call that it has seen."""
 
+    __slots__ = ("options", "variants", "history", "__dict__", "__weakref__")  # the dict is for the user's attributes
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -114,9 +115,20 @@ class CompiledModule:
     __wrapped__: torch.nn.Module
     _compiled_forward: Compiled
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A module that makes another of its class, as a `Sequential` does when it is sliced, gets a plain one."""
+        return cls.__bases__[1](*args, **kwargs)
+
     @property
     def forward(self) -> Compiled:
-        return self._compiled_forward
+        compiled, forward = self._compiled_forward, self.__wrapped__.forward
+        if forward != compiled.__wrapped__:  # it has been replaced, on the module or on its class
+            object.__setattr__(self, "_compiled_forward", compiled := Compiled(forward, compiled.options))
+        return compiled
+
+    @forward.setter
+    def forward(self, function: Callable[..., Any]) -> None:
+        vars(self)["forward"] = function
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _compile_module, (self.__wrapped__, self._compiled_forward.options)

@@ -138,14 +138,14 @@ def test_a_gpu_target_never_runs_on_the_cpu():
 
 def test_limits(monkeypatch):
     def chain(x, count):
-        while count:
-            x, count = x + 1, count - 1
+        for gain in [1.5] * count:
+            x = x * gain
         return x
 
     with pytest.raises(kcompile.CompileError, match="16 dimensions"):
         kcompile.compile(lambda x: x.view([1] * 17) + 1)(torch.ones(1))
     monkeypatch.setattr(limits, "UNROLLED_STEPS", 20)
-    with pytest.raises(kcompile.CompileError, match=r"(?s)more than 20 steps.*while count"):
+    with pytest.raises(kcompile.CompileError, match=r"(?s)more than 20 steps.*for gain"):
         kcompile.compile(chain)(torch.ones(1), 100)
     monkeypatch.setattr(limits, "OPS", 10)
     with pytest.raises(kcompile.CompileError, match="more than 10 torch ops"):

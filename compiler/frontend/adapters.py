@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -16,10 +17,11 @@ from torch import Tensor
 
 from kcompile.frontend import derivatives, devices, linalg, private
 from kcompile.frontend.graph import leaves, same_extents
+from kcompile.frontend.paths import truth
 from kcompile.frontend.recorder import NeedsWholeStorage, active
 from kcompile.frontend.rewrite import rewritten
 from kcompile.frontend.session import session
-from kcompile.frontend.symbols import SYMBOLIC
+from kcompile.frontend.symbols import SYMBOLIC, is_unbacked
 
 
 def _to(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -42,9 +44,14 @@ def _needs_memory(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> A
 
 def _set_data(function: Any, tensor: Tensor, value: Tensor) -> None:
     recorder = active()
-    is_itself = recorder.alias(tensor).storage is recorder.alias(value).storage
-    if not (is_itself and same_extents((*tensor.shape, *tensor.stride()), (*value.shape, *value.stride()))):
-        raise recorder.refusal("assigning to `.data` swaps a tensor's memory", "Write `.data.copy_(value)`.")
+    is_alike = same_extents((*tensor.shape, *tensor.stride()), (*value.shape, *value.stride()))
+    if is_alike and recorder.alias(tensor).storage is recorder.alias(value).storage:
+        return
+    if not is_alike or tensor.dtype != value.dtype or tensor.device != value.device or recorder.scope.parent:
+        raise recorder.refusal(
+            "assigning to `.data` changes a tensor's type or layout here", "Write `.data.copy_(value)`."
+        )
+    recorder.aliases[id(tensor)] = replace(recorder.alias(value), tensor=tensor)
 
 
 def _addressing(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -101,12 +108,19 @@ def _backward(function: Any, *args: Any, **kwargs: Any) -> None:
     function(*args, **kwargs)
 
 
+def _is_position(item: Any) -> bool:
+    return isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int64, torch.int32)
+
+
 def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
     """A symbolic int, or a 0-dim integer tensor, selects as any int does. torch would force it to a constant."""
 
     def number(item: Any) -> Any:
-        is_scalar = isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int64, torch.int32)
-        return item.item() if is_scalar and not private.is_transformed(item) else item
+        if type(item) is list and all(type(inner) in (int, torch.SymInt) or _is_position(inner) for inner in item):
+            is_traced = any(type(inner) is not int for inner in item)
+            is_tuple = item is index and any(isinstance(inner, Tensor) for inner in item)  # as eager reads it
+            return _from_data(torch.tensor, item, device=tensor.device) if is_traced and not is_tuple else item
+        return item.item() if _is_position(item) and not private.is_transformed(item) else item
 
     def dimensions(item: Any) -> int:
         if isinstance(item, Tensor):
@@ -145,9 +159,29 @@ def bare_test(function: Any, value: Any) -> bool:
     try:
         return function(value)
     except private.GuardOnDataDependentSymNode:
-        if tracing is not None:
-            tracing.met_bare_test = True
+        if tracing is None:
+            raise
+        if isinstance(decision := tracing.decided(truth(value)), bool):
+            return decision
+        tracing.met_bare_test = True
+        tracing.wanted_forks.add(active().line())
         raise
+
+
+def _squeeze(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch takes a size from data not to be 1. Here the trace forks on it, or else the program checks it."""
+    named = list(leaves((args, kwargs))) or range(tensor.dim())
+    dims = sorted({range(tensor.dim())[dim] for dim in named}, reverse=True) if tensor.dim() else []
+    for dim in dims:
+        size, tracing = tensor.size(dim), session()
+        if tracing is None or not is_unbacked(size) or isinstance(is_one := truth(size == 1), bool):
+            continue
+        if (is_one := tracing.decided(is_one)) is True and function is not Tensor.squeeze_:
+            tensor = tensor.narrow(dim, 0, 1)
+        elif is_one is not False:
+            tracing.assumed_at.add(active().line())
+            active().require(size != 1, RuntimeError, "squeeze cannot drop a size from data here: name the dimension")
+    return function(tensor, *args, **kwargs)
 
 
 def _tensor_split(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -198,6 +232,8 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
         [Tensor.__lshift__, Tensor.__rshift__, torch.bitwise_left_shift, torch.bitwise_right_shift], _shift
     ),
     Tensor.__bool__: bare_test,
+    Tensor.__contains__: lambda _, tensor, item: bare_test(Tensor.__bool__, (tensor == item).any()),
+    **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
     F.gaussian_nll_loss: _with_branches,
     F.one_hot: _one_hot,
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),

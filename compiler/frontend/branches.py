@@ -40,8 +40,15 @@ class _Result:
 
 def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """Runs the arm that `condition` chooses, at run time if need be, and gives what it returns."""
+    if not isinstance(condition, bool):
+        condition = session().decided(condition)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
+    with session().forking_on_error():
+        return _both(condition, then, otherwise)
+
+
+def _both(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     recorder, before, arms = active(), paths.snapshot(then, otherwise), []
     for function, other, avoided in ((then, otherwise, False), (otherwise, then, True)):
         try:

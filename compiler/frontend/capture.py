@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-import sys
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import MethodType
@@ -13,21 +14,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kcompile import limits
 from kcompile.errors import CompileError, Error, Line, message
-from kcompile.frontend import private, sourceless
+from kcompile.frontend import names, private, sourceless
 from kcompile.frontend.blocks import Block
 from kcompile.frontend.devices import Target
+from kcompile.frontend.forks import Fork, Undecided
+from kcompile.frontend.generated import Place
+from kcompile.frontend.graph import Control, Require
 from kcompile.frontend.history import History
 from kcompile.frontend.inputs import Inputs
 from kcompile.frontend.intercept import tracing
 from kcompile.frontend.overlap import overlapping, overlaps_itself
-from kcompile.frontend.recorder import NeedsWholeStorage, Recorder
+from kcompile.frontend.recorder import NeedsWholeStorage, NeedsWholeTensors, Recorder
 from kcompile.frontend.results import Results
 from kcompile.frontend.session import UNTRACEABLE, Escape, Session
 from kcompile.frontend.stages import Stage
-from kcompile.frontend.state import Holder, Snapshot
-from kcompile.frontend.user_code import line_of
-from kcompile.frontend.watch import Place, Watch
+from kcompile.frontend.state import CannotUndo, Holder, Snapshot
+from kcompile.frontend.user_code import line_of, observed
+from kcompile.frontend.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Captured:
     results: Results
     symbols: list[Any]  # the stage's arguments after the tensors
     after: list[str]  # the lines that follow the run
+    is_test: bool  # it gives the condition of a fork, and changes nothing
 
 
 @dataclass(frozen=True)
@@ -46,26 +52,52 @@ class _Plan:
     is_dynamic: bool = True
     may_roll: bool = True
     explores: bool = False  # finds branches by running the function along each path
+    retakes_views: bool = False
     shared: list[set[str]] = field(default_factory=list)
+    forks: frozenset[Line | None] = frozenset()
 
 
-class _Again(Exception):
-    def __init__(self, plan: _Plan) -> None:
-        self.plan = plan
+class _Again(BaseException):
+    def __init__(self, plan: _Plan, error: BaseException | None = None) -> None:
+        """`error` is what to raise if the new plan has too many paths."""
+        self.plan, self.error = plan, error
+
+
+class _TooManyPaths(Exception):
+    pass
 
 
 def capture(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], history: History, target: Target
-) -> Captured:
-    plan = _Plan()
-    while True:
-        try:
-            captured = _Attempt(function, history, target, plan).run(args, kwargs)
-        except _Again as again:
-            plan = again.plan
-        else:
-            history.commit()
+) -> Captured | Fork[Captured]:
+    assumed_at: set[Line | None] = set()
+
+    def tree(plan: _Plan, path: tuple[bool, ...], paths: itertools.count[int]) -> Any:
+        attempt = _Attempt(function, history, target, plan, path)
+        captured = attempt.run(args, kwargs)
+        assumed_at.update(attempt.session.assumed_at)
+        if not captured.is_test:
             return captured
+        if next(paths) > limits.PATHS or len(path) == limits.FORKS:
+            raise _TooManyPaths
+        return Fork(captured, tree(plan, (*path, True), paths), tree(plan, (*path, False), paths))
+
+    def settled(plan: _Plan) -> tuple[Any, _Plan]:
+        error = None
+        while True:
+            try:
+                return tree(plan, (), itertools.count(2)), plan
+            except _Again as again:
+                plan, error = again.plan, error or again.error
+            except _TooManyPaths:
+                raise (error or _TooManyPaths) from None
+
+    captured, plan = settled(_Plan())
+    if assumed_at - plan.forks:
+        with contextlib.suppress(_TooManyPaths, CompileError):
+            captured, _ = settled(replace(plan, forks=plan.forks | assumed_at, explores=False))
+    history.commit()
+    return captured
 
 
 def name_of(function: Any) -> str:
@@ -73,20 +105,21 @@ def name_of(function: Any) -> str:
 
 
 class _Attempt:
-    def __init__(self, function: Callable[..., Any], history: History, target: Target, plan: _Plan) -> None:
-        self.function, self.target, self.plan = function, target, plan
+    def __init__(
+        self, function: Callable[..., Any], history: History, target: Target, plan: _Plan, path: tuple[bool, ...]
+    ) -> None:
+        self.function, self.target, self.plan, self.path = function, target, plan, path
         with private.without_modes():
             self.recorder = Recorder()
         self.inputs = Inputs(self.recorder, history, target, plan.is_dynamic, plan.shared)
         symbols = self.recorder.symbols if plan.is_dynamic else None
         self.watch = self.inputs.watch = Watch(history, symbols, self.inputs.from_spec)
-        self.session = Session(self.recorder, self.watch, self.inputs, plan.may_roll)
-        self.recorder.lift = self.inputs.lift
+        self.session = Session(self.recorder, self.watch, self.inputs, plan.may_roll, plan.forks, path)
+        self.recorder.lift, self.recorder.retakes_views = self.inputs.lift, plan.retakes_views
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
-        tracer = sys.gettrace()
         try:
-            with tracing(self.recorder), self.session.entered():
+            with observed(None), tracing(self.recorder), self.session.entered():
                 captured = self._trace(list(args), dict(kwargs))
         except NeedsWholeStorage as need:
             paths = {
@@ -103,12 +136,17 @@ class _Attempt:
                     )
                 ) from None
             raise _Again(self._sharing([paths])) from None
+        except NeedsWholeTensors:
+            raise _Again(replace(self.plan, retakes_views=True)) from None
+        except CannotUndo as error:
+            if self.plan.may_roll:
+                raise _Again(replace(self.plan, may_roll=False)) from None
+            what = "a branch or loop on tensor values changes an array or a generator of Python's or NumPy's"
+            raise CompileError(message(what, line_of(error), ["Use tensors and torch's random ops there."])) from None
         except (Exception, Escape) as error:
-            self._retreat()
-            cause = error.__cause__ if isinstance(error, Escape) and error.__cause__ else error
-            raise self._explained(cause) from cause.__cause__
+            explained = self._retreat(error)
+            raise explained from explained.__cause__
         finally:
-            sys.settrace(tracer)
             self.recorder.lift = None
             for holder, before, _ in self._changes():
                 holder.restore(before)
@@ -125,27 +163,39 @@ class _Attempt:
         def call() -> Any:
             return function(*args, **kwargs)
 
-        grad_mode = torch.is_grad_enabled()
-        sys.settrace(self.watch.on_call)
-        returned = sourceless.explore(call) if self.plan.explores else call()
-        sys.settrace(None)
-        self.watch.check_generators()
-        results = Results(self.inputs)
+        grad_mode, results = torch.is_grad_enabled(), Results(self.inputs)
+        try:
+            with observed(self.watch.on_call):
+                returned, error = sourceless.explore(call) if self.plan.explores else call(), None
+        except Undecided as undecided:
+            return self._test(results, undecided.condition)
+        except Exception as caught:
+            if not self.path or isinstance(error := self._retreat(caught), Error):
+                raise
+            returned = None  # the program's own error, for the calls that take this path
+        self.watch.check_unreplayable()
         with private.without_torch_function():
-            after = results.lines(returned, self.session.deferred, self._changes())
+            after = results.lines(returned, self.session.deferred, self._changes(), error)
         if torch.is_grad_enabled() != grad_mode:
             after.insert(0, f"torch.set_grad_enabled({not grad_mode})")
         stage, symbols = self._stage(results)
         self._trace_backward(stage)
-        return Captured(stage, self.inputs, results, symbols, after)
+        return Captured(stage, self.inputs, results, symbols, after, is_test=False)
+
+    def _test(self, results: Results, condition: Any) -> Captured:
+        """Of the effects, only those stay that the condition's value may rely on. The path's program has the rest."""
+        effects = self.recorder.root.effects
+        effects[:] = [node for node in effects if isinstance(node.target, (Require, Control)) or node.is_random]
+        after = results.test_lines(condition)
+        stage, symbols = self._stage(results)
+        return Captured(stage, self.inputs, results, symbols, after, is_test=True)
 
     def _trace_backward(self, stage: Stage) -> None:
         if not stage.is_differentiable:
             return
         before = Snapshot([], self.watch.holders)
-        sys.settrace(self.watch.on_call)  # a custom Function's backward reads globals too
-        stage.prepare_backward(may_fail=not self._can_retreat())
-        sys.settrace(None)
+        with observed(self.watch.on_call):  # a custom Function's backward reads globals too
+            stage.prepare_backward(may_fail=not self._can_retreat())
         for slot in before.undo()[0]:
             what = f"a hook or a backward method changes {slot}, which a compiled backward pass would not do"
             raise CompileError(message(what, details=["Register the hook outside the compiled function."]))
@@ -154,23 +204,25 @@ class _Attempt:
         watch, constant = self.watch, self.watch.source.constant
         keys = f"list(kwargs) == {constant(list(kwargs))}" if kwargs else "not kwargs"
         watch.expect(f"len(args) == {len(args)} and {keys}")
+        logs = names.only_appended_to(self.function)
         for position, name in enumerate(_positional_names(self.function, len(args))):
             store = functools.partial(args.__setitem__, position)
-            watch.visit(args[position], Place(name, f"args[{position}]", store=store))
+            watch.visit(args[position], Place(name, f"args[{position}]", name if name in logs else None, store))
         for key, value in list(kwargs.items()):
-            watch.visit(value, Place(key, f"kwargs[{constant(key)}]", store=functools.partial(kwargs.__setitem__, key)))
+            store = functools.partial(kwargs.__setitem__, key)
+            watch.visit(value, Place(key, f"kwargs[{constant(key)}]", key if key in logs else None, store))
         if isinstance(self.function, MethodType):
             watch.visit(self.function.__self__, Place("self", constant(self.function.__self__)))
         watch.visit(self.function, Place(name_of(self.function), constant(self.function)))
 
     def _stage(self, results: Results) -> tuple[Stage, list[Any]]:
         symbols, lifted = self.recorder.symbols, self.inputs.lifted
-        names = [symbol for symbol in symbols.backed if symbol not in symbols.replacements]
+        passed = [symbol for symbol in symbols.backed if symbol not in symbols.replacements]
         if not any(item.entry.leaf.requires_grad for item in lifted):
             extents = [extent for item in lifted for extent in item.entry.value.meta.shape]
             in_types = {extent.node.expr for extent in extents if isinstance(extent, torch.SymInt)}
-            names = [symbol for symbol in names if symbol not in in_types or self.inputs.is_transformed]
-        parameters = [*(item.entry for item in lifted), *map(symbols.wrap, names)]
+            passed = [symbol for symbol in passed if symbol not in in_types or self.inputs.is_transformed]
+        parameters = [*(item.entry for item in lifted), *map(symbols.wrap, passed)]
         block = Block.close(self.recorder.root, parameters, results.outputs)
         values = [
             *(item.entry.value for item in lifted),
@@ -178,7 +230,7 @@ class _Attempt:
         ]
         with private.on_real_tensors():  # this may import a backend
             placement = self.target.place([value.meta.device for value in values])
-        return Stage(name_of(self.function), self.recorder, placement, block, results.writes), names
+        return Stage(name_of(self.function), self.recorder, placement, block, results.writes), passed
 
     def _changes(self) -> list[tuple[Holder, dict[Any, Any], dict[Any, Any]]]:
         """The Python state that the trace has changed, as it was before and as it is."""
@@ -190,13 +242,23 @@ class _Attempt:
     def _can_retreat(self) -> bool:
         return bool(self.plan.is_dynamic and self.recorder.symbols.backed) or self.session.has_rolled
 
-    def _retreat(self) -> None:
-        if self.session.met_bare_test and not self.plan.explores:
-            raise _Again(replace(self.plan, explores=True))
-        if self.plan.is_dynamic and self.recorder.symbols.backed:
-            raise _Again(replace(self.plan, is_dynamic=False))
-        if self.session.has_rolled:
-            raise _Again(replace(self.plan, may_roll=False))
+    def _retreat(self, error: BaseException) -> BaseException:
+        """Tries again with a humbler plan. When there is none, gives the error as the user should see it."""
+        plan, session = self.plan, self.session
+        if session.met_bare_test and not plan.explores and not plan.forks:
+            raise _Again(replace(plan, explores=True))
+        if plan.is_dynamic and self.recorder.symbols.backed:
+            raise _Again(replace(plan, is_dynamic=False))
+        if session.has_rolled:
+            raise _Again(replace(plan, may_roll=False))
+        explained = self._explained(error.__cause__ if isinstance(error, Escape) and error.__cause__ else error)
+        left_by_merging = [
+            *session.unbound.values(),
+            *(item.storage.spoiled for item in self.recorder.aliases.values()),
+        ]
+        if wanted := (session.tests if explained in left_by_merging else session.wanted_forks) - plan.forks:
+            raise _Again(_Plan(shared=plan.shared, forks=plan.forks | wanted), explained)
+        return explained
 
     def _sharing(self, groups: list[set[str]]) -> _Plan:
         shared = self.plan.shared
@@ -231,6 +293,8 @@ class _Attempt:
         line = line_of(error)
         if isinstance(error, NameError):
             return self.session.unbound.get(self.session.variable_in(error) or "", error)
+        if isinstance(error, RecursionError) and self.session.tests:
+            return CompileError(message("this recursion ends only on tensor values", line, ["Write it with `while`."]))
         if isinstance(error, private.GuardOnDataDependentSymNode):
             return CompileError(
                 message("Python needs a value here that comes from a tensor's data", line, self._advice(line))
@@ -265,7 +329,7 @@ def _positional_names(function: Any, count: int) -> list[str]:
         ).parameters
     except (TypeError, ValueError):
         parameters = {}  # type: ignore[assignment]
-    names = [
+    found = [
         name for name, item in parameters.items() if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)
     ]
-    return [*names, *(f"args[{position}]" for position in range(len(names), count))][:count]
+    return [*found, *(f"args[{position}]" for position in range(len(found), count))][:count]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kcompile.frontend.private import guard_or_false
 from kcompile.frontend.state import Holder
 
 
@@ -23,11 +24,18 @@ def private_lists(body: Any) -> list[Any]:
 class Appender:
     """Stands in for the list while a step is traced. Any other use of it fails, and the loop is unrolled instead."""
 
-    def __init__(self) -> None:
+    def __init__(self, latest: Tensor | None) -> None:
         self.items: list[Any] = []
+        self.reads_back, self._latest = False, latest
 
     def append(self, item: Any) -> None:
         self.items.append(item)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int or index != -1 or not (self.items or self._latest is not None):
+            raise TypeError("the list is read inside the loop")
+        self.reads_back |= not self.items
+        return self.items[-1] if self.items else self._latest
 
     def __bool__(self) -> bool:
         raise TypeError("the list is read inside the loop")
@@ -43,12 +51,28 @@ class Collected(UserList[Any]):
     def data(self) -> list[Any]:  # type: ignore[override]
         return self._earlier if self._rows is None else [*self._earlier, *self._rows.unbind(0)]
 
+    @property
+    def _is_whole(self) -> bool:
+        return self._rows is not None and "data" not in vars(self)
+
+    def size(self) -> Any:
+        """`len`, which may be symbolic."""
+        return len(self._earlier) + self._rows.size(0) if self._is_whole else len(self.data)  # type: ignore[union-attr]
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._rows is not None and self._is_whole:
+            if type(index) is int and index == -1 and guard_or_false(self._rows.size(0) > 0):
+                return self._rows[-1]
+            if isinstance(index, slice) and index == slice(None, None, -1):
+                return Collected((), torch.cat(self.pieces(0, stacks=True)).flip(0))
+        return super().__getitem__(index)
+
     def __copy__(self) -> Collected:
         return Collected(self.data)
 
     def pieces(self, dim: int, stacks: bool) -> list[Tensor]:
         """Tensors to concatenate along `dim`."""
-        if self._rows is None or "data" in vars(self):
+        if self._rows is None or not self._is_whole:
             return [item.unsqueeze(dim) if stacks else item for item in self.data]
         earlier = [item.unsqueeze(dim) if stacks else item for item in self._earlier]
         if stacks:

@@ -80,6 +80,7 @@ class Dispatch(private.TorchDispatchMode):
             if func is aten.lift_fresh.default and not isinstance(args[0], private.FakeTensor):
                 return self._constant(args[0])
             self.recorder.note_line()
+            self.recorder.draws += schemas.is_random(func)
             return self._dispatch(func, *mapped(self._adopt_late, (args, kwargs)))
 
     def _adopt_late(self, item: Any) -> Any:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import builtins
+import datetime
 import functools
 import inspect
 import math
 import os
+import pathlib
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 import numpy
@@ -19,12 +23,15 @@ from torch.utils.checkpoint import checkpoint
 
 from kcompile.frontend import branches, private
 from kcompile.frontend.collecting import Collected, joining
+from kcompile.frontend.graph import leaves
 from kcompile.frontend.paths import negated, truth
 from kcompile.frontend.recorder import active
 from kcompile.frontend.session import session
 from kcompile.frontend.symbols import NUMBERS, SYMBOLIC, kind_of
 
 _CACHED = type(functools.lru_cache(print))
+_FILE_METHODS = {"open", "read_text", "read_bytes", "write_text", "write_bytes", "exists"}
+_PLAIN_KEYS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _INTEGER_MATH = {"comb", "factorial", "gcd", "isqrt", "lcm", "perm"}
 _BOOLEAN_MATH = {"isfinite", "isinf", "isnan"}
 _OTHER_MATH = {"dist", "frexp", "fsum", "isclose", "modf", "prod", "sumprod", "ceil", "floor", "trunc"}
@@ -35,12 +42,68 @@ def callee(function: Any) -> Any:
     if session() is None:
         return function
     if type(function) is _CACHED and session().watch.is_users(function.__wrapped__):
-        return function.__wrapped__  # a cache must neither keep traced tensors nor hide what the function reads
+        return functools.partial(_cached, function)
+    if type(function) is BuiltinFunctionType:  # a bound method is made anew at each lookup
+        owner, name = function.__self__, function.__name__
+        if isinstance(owner, torch.Size) and name == "numel":
+            return lambda: math.prod(owner)
+        if isinstance(owner, type) and issubclass(owner, datetime.date) and name in ("now", "today", "utcnow"):
+            return _volatile(function)
+    if (
+        type(function) is MethodType
+        and isinstance(function.__self__, pathlib.Path)
+        and function.__name__ in _FILE_METHODS
+    ):
+        return _volatile(function)
     return private.without_dynamo(_REPLACEMENTS.get(id(function), function))
 
 
 def is_replaced(function: Any) -> bool:
     return id(function) in _REPLACEMENTS
+
+
+def _cached(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A cache must not keep traced values. With none among its keys it is used for real, here and by the guard."""
+    tracing, keys = session(), list(leaves((args, kwargs)))
+    if all(isinstance(key, _PLAIN_KEYS) for key in keys):
+        return tracing.observe(function, args, kwargs)
+    drawn = tracing.recorder.draws
+    result = function.__wrapped__(*args, **kwargs)
+    if drawn != tracing.recorder.draws:
+        raise active().refusal(f"{function.__name__} would draw new random numbers, where its cache keeps the first")
+    return result
+
+
+def _observed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: session().observe(function, args, kwargs)
+
+
+def _with_own_attributes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`getattr` or `hasattr`. An attribute that a tensor lacks must still be missing on later calls."""
+
+    def look_up(owner: Any, name: str, *default: Any) -> Any:
+        if isinstance(owner, Tensor) and not hasattr(owner, name):
+            session().inputs.expect(owner, f"not hasattr({{}}, {session().watch.source.constant(name)})")
+        return function(owner, name, *default)
+
+    return look_up
+
+
+def _like_math(function: Callable[..., Any], scalar: Callable[..., Any]) -> Callable[..., Any]:
+    """One of NumPy's functions, which would force a symbolic number to a constant."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        numbers = list(leaves(args))
+        is_symbolic = any(isinstance(n, SYMBOLIC) for n in numbers) and all(isinstance(n, NUMBERS) for n in numbers)
+        is_scalar = isinstance(args[0], NUMBERS) != (function is numpy.prod) if args else False
+        return callee(scalar)(*args) if is_symbolic and is_scalar and not kwargs else function(*args, **kwargs)
+
+    return apply
+
+
+def _divmod(first: Any, second: Any) -> Any:
+    is_symbolic = isinstance(first, SYMBOLIC) or isinstance(second, SYMBOLIC)
+    return (first // second, first % second) if is_symbolic else divmod(first, second)
 
 
 def _number(value: Any) -> Any:
@@ -63,6 +126,8 @@ def _bool(value: Any = False) -> Any:
 
 
 def _len(value: Any) -> Any:
+    if isinstance(value, Collected):
+        return value.size()
     return value.size(0) if isinstance(value, Tensor) and value.dim() else len(value)
 
 
@@ -151,10 +216,27 @@ def _cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], op
     return branches.branch(truth(test), lambda: then(*operands), lambda: otherwise(*operands))
 
 
+@dataclass
+class Text:
+    """An f-string that is formatted when it is printed, with that call's values."""
+
+    parts: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return "".join(part if isinstance(part, str) else _formatted(*part) for part in self.parts)
+
+
+def _formatted(value: Any, conversion: int, specification: str) -> str:
+    converted = {"s": str, "r": repr, "a": ascii}[chr(conversion)](value) if conversion > 0 else value
+    return format(converted, specification)
+
+
 def _print(*args: Any, **kwargs: Any) -> None:
     session().defer(print, args, kwargs)
 
 
+_SHARED_WITH_NUMPY = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "prod")
+_SETTINGS = (*(torch.get_num_threads, torch.get_float32_matmul_precision, torch.is_anomaly_enabled),)
 _VOLATILE: list[Any] = [
     *(getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")),
     *(builtins.input, builtins.open, os.urandom, uuid.uuid4, numpy.random.default_rng),
@@ -178,7 +260,15 @@ _REPLACEMENTS: dict[int, Any] = {
         builtins.min: _extreme(min, lambda item, best: item < best),
         builtins.any: _any,
         builtins.all: _all,
+        builtins.divmod: _divmod,
+        builtins.getattr: _with_own_attributes(getattr),
+        builtins.hasattr: _with_own_attributes(hasattr),
         builtins.print: _print,
+        **{getattr(numpy, name): _like_math(getattr(numpy, name), getattr(math, name)) for name in _SHARED_WITH_NUMPY},
+        numpy.floor: _like_math(numpy.floor, lambda value: torch.sym_float(math.floor(value))),
+        numpy.ceil: _like_math(numpy.ceil, lambda value: torch.sym_float(math.ceil(value))),
+        **{function: _observed(function) for function in _SETTINGS},
+        torch.is_inference_mode_enabled: lambda: session().was_in_inference_mode(),
         checkpoint: _without_checkpoint,
         torch.ops.higher_order.tag_activation_checkpoint: _without_checkpoint,
         torch.stack: joining(torch.stack),

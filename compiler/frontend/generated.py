@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from kcompile.frontend.symbols import MODULES
+
+
+@dataclass
+class Place:
+    """Where a value is. `path` is what the user would write, `expression` what the guard evaluates."""
+
+    path: str
+    expression: str
+    name: str | None = None  # of the variable or attribute
+    store: Callable[[Any], None] | None = None
 
 
 class Source:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from kcompile import limits
 from kcompile.errors import CompileError
 from kcompile.frontend import branches, paths
 from kcompile.frontend.collecting import private_lists
-from kcompile.frontend.functions import callee
+from kcompile.frontend.functions import Text, callee
 from kcompile.frontend.loops import NotWorthRolling, Roll
 from kcompile.frontend.paths import truth
+from kcompile.frontend.private import guard_or_false
 from kcompile.frontend.recorder import active
 from kcompile.frontend.session import UNTRACEABLE, Escape, session
 from kcompile.frontend.symbols import SYMBOLIC, is_unbacked
@@ -25,6 +27,7 @@ __all__ = ["callee", "truth"]
 
 # A loop of at most this many steps is unrolled: its steps fuse, and it compiles about as fast as one that is kept.
 _SHORT = 16
+_SHORT_COMPREHENSION = 64  # its steps need not wait for each other, and so are often one kernel
 
 Thunk = Callable[[], Any]
 
@@ -76,6 +79,12 @@ def error(make: Thunk) -> Any:
     return make() if session() is None else session().worded(make)
 
 
+def text(function: Any, *parts: Any) -> Any:
+    """An f-string that is an argument of `print`. A part is a string, or a value, a conversion and a format."""
+    words = Text(session().recorder.frozen(parts) if session() and function is print else parts)
+    return words if session() and function is print else str(words)
+
+
 @contextmanager
 def trying() -> Iterator[None]:
     """The body of a `try`. Its handlers must not take our refusals for the program's own errors."""
@@ -105,21 +114,31 @@ class _Steps:
     item: Callable[[Any], Any]
 
 
-def steps(function: Any, *args: Any) -> Any:
-    """`function(*args)` as the iterable of a `for`, with what is symbolic in it left so."""
+def steps(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)` as the iterable of a `for`, with what is symbolic in it left so."""
     if session() is None:
-        return function(*args)
+        return function(*args, **kwargs)
     if function is range and 1 <= len(args) <= 3:
         numbers = [callee(int)(arg) if isinstance(arg, Tensor) and not arg.is_floating_point() else arg for arg in args]
         if any(isinstance(number, torch.SymInt) for number in numbers):
             return _range(*((0, numbers[0]) if len(numbers) == 1 else numbers))
         return range(*numbers)
-    inner = _indexable(args[0]) if len(args) == 1 else None
+    if isinstance(owner := getattr(function, "__self__", None), Tensor):
+        function, args = torch.unbind, (owner, *args)
+    inner = _indexable(args[0]) if args else None
     if function is reversed and inner:
         return _Steps(inner.count, lambda index: inner.item(_position(inner.count - 1 - index)))
     if function is enumerate and inner:
-        return _Steps(inner.count, lambda index: (index, inner.item(index)))
-    return function(*map(plain, args))
+        (start,) = (*args[1:], *kwargs.values()) or (0,)
+        return _Steps(inner.count, lambda index: (index + start, inner.item(index)))
+    if function is torch.unbind and inner:
+        (dim,) = (*args[1:], *kwargs.values()) or (0,)
+        return _Steps(args[0].size(dim), lambda index: args[0].select(dim, index))
+    if function is zip and inner and len(all_steps := [item for item in map(_indexable, args) if item]) == len(args):
+        counts = [item.count for item in all_steps]
+        if not kwargs.get("strict") or all(guard_or_false(count == counts[0]) for count in counts):
+            return _Steps(reduce(torch.sym_min, counts), lambda index: tuple(item.item(index) for item in all_steps))
+    return callee(function)(*map(plain, args), **kwargs)
 
 
 def _range(start: Any, stop: Any, step: Any = 1) -> _Steps:
@@ -147,16 +166,37 @@ def plain(iterable: Any) -> Any:
     return [iterable.item(index) for index in range(iterable.count)] if isinstance(iterable, _Steps) else iterable
 
 
-def iterate(iterable: Any, body: Callable[[Any], None], stopped: Thunk) -> None:
+def iterate(iterable: Any, body: Callable[[Any], None], stopped: Thunk, short: int = _SHORT) -> None:
     """A `for` loop. `stopped()` says whether a `break` or a `return` has ended it."""
     sequence = _indexable(iterable) if session() else None
     if sequence is not None:
         count = sequence.count
         if is_unbacked(count):
             return _roll_for(sequence, 0, body, stopped, private_lists(body))
-        if session().may_roll and (isinstance(count, SYMBOLIC) or count > _SHORT):
+        if session().may_roll and (isinstance(count, SYMBOLIC) or count > short):
             return _roll_or_unroll(sequence, body, stopped)
     _unroll(plain(iterable), body, stopped)
+
+
+def comprehend(iterable: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """A list comprehension. `step(item, keep)` calls `keep` with the item's element, if it has one."""
+    elements: list[Any] = []
+    iterate(iterable, lambda item: step(item, lambda element: elements.append(element)), nothing, _SHORT_COMPREHENSION)
+    return elements
+
+
+def total(function: Any, iterable: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """`sum` of a comprehension, unless the name has another meaning."""
+    if function is not sum:
+        return callee(function)(comprehend(iterable, step))
+    result = 0
+
+    def add(element: Any) -> None:
+        nonlocal result
+        result = result + element
+
+    iterate(iterable, lambda item: step(item, add), nothing, _SHORT_COMPREHENSION)
+    return result
 
 
 def _unroll(items: Any, body: Callable[[Any], None], stopped: Thunk) -> None:
@@ -171,24 +211,35 @@ def _unroll(items: Any, body: Callable[[Any], None], stopped: Thunk) -> None:
 
 def _roll_or_unroll(sequence: _Steps, body: Callable[[Any], None], stopped: Thunk) -> None:
     """The first step often differs, by giving a variable its type, so a second attempt leaves it out of the loop."""
-    recorder, lists = active(), private_lists(body)
+    lists = private_lists(body)
     for done in (0, 1):
         if truth(stopped()) is True or sequence.count <= done:
             return
-        effects = len(recorder.scope.effects)
         try:
-            _roll_for(sequence, done, body, stopped, lists)
+            if _has_rolled(lambda done=done: _roll_for(sequence, done, body, stopped, lists)):  # type: ignore[misc]
+                return
         except NotWorthRolling:
             break
-        except (Exception, Escape) as reason:
-            del recorder.scope.effects[effects:]
-            session().unrolled_because = reason
-        else:
-            session().has_rolled = True
-            return
         if not done:
             body(sequence.item(0))
     _unroll((sequence.item(index) for index in range(done, int(sequence.count))), body, stopped)
+
+
+def _has_rolled(roll: Thunk) -> bool:
+    """Tries to keep a loop that could be unrolled as well. A failure leaves no trace."""
+    tracing, recorder = session(), active()
+    effects, used_symbols, wanted = len(recorder.scope.effects), recorder.symbols.in_use, set(tracing.wanted_forks)
+    try:
+        roll()
+    except (Exception, Escape) as reason:
+        del recorder.scope.effects[effects:]
+        recorder.symbols.in_use, tracing.wanted_forks = used_symbols or bool(recorder.symbols.backed), wanted
+        if isinstance(reason, NotWorthRolling):
+            raise
+        tracing.unrolled_because = reason
+        return False
+    tracing.has_rolled = True
+    return True
 
 
 def _roll_for(sequence: _Steps, done: int, body: Any, stopped: Thunk, lists: list[Any]) -> None:
@@ -200,21 +251,35 @@ def _roll_for(sequence: _Steps, done: int, body: Any, stopped: Thunk, lists: lis
 
 
 def repeat(test: Thunk, body: Thunk, stopped: Thunk) -> None:
-    """A `while` loop. Python runs it for as long as its condition is known."""
+    """A `while` loop. Python runs it while its condition is known, unless it proves long, or its length changes."""
 
     def goes_on() -> Any:
-        return both(neither(stopped()), test)
+        condition = both(neither(stopped()), test)
+        return condition if isinstance(condition, bool) else session().decided(condition)
 
     def step(_: Any) -> Any:
         body()
         return goes_on()
 
-    counter = _StepCounter()
-    while (condition := goes_on()) is True:
+    def roll(condition: Any) -> None:
+        Roll(step, None, (test, body, stopped)).run(condition)
+
+    counter, may_roll = _StepCounter(), session() is not None and session().may_roll
+    guards = active().symbols.guards if may_roll else []
+    while True:
+        assumed = len(guards)
+        if (condition := goes_on()) is not True:
+            break
+        if may_roll and counter.steps and (counter.steps >= _SHORT or len(guards) > assumed):
+            may_roll = False
+            with suppress(NotWorthRolling):
+                if _has_rolled(lambda: roll(True)):
+                    return
         body()
         counter.step()
     if condition is not False:
-        Roll(step, None, (test, body, stopped)).run(condition)
+        with session().forking_on_error():
+            roll(condition)
 
 
 class _StepCounter:
@@ -222,13 +287,13 @@ class _StepCounter:
 
     def __init__(self) -> None:
         self._recorder = active() if session() else None
-        self._ops, self._steps = self._recorder.count if self._recorder else 0, 0
+        self._ops, self.steps = self._recorder.count if self._recorder else 0, 0
 
     def step(self) -> None:
         if self._recorder is None or self._recorder.count == self._ops:
             return
-        self._ops, self._steps = self._recorder.count, self._steps + 1
-        if self._steps > limits.UNROLLED_STEPS:
+        self._ops, self.steps = self._recorder.count, self.steps + 1
+        if self.steps > limits.UNROLLED_STEPS:
             reason = session().unrolled_because
             raise self._recorder.refusal(
                 f"this loop would be unrolled for more than {limits.UNROLLED_STEPS:,} steps",

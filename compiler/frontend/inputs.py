@@ -13,12 +13,13 @@ from torch import Tensor
 from kcompile import limits
 from kcompile.frontend import private, sparse
 from kcompile.frontend.devices import Target, traced
+from kcompile.frontend.generated import Place
 from kcompile.frontend.graph import Constant, Meta, contiguous_strides
 from kcompile.frontend.history import History, extent_key
 from kcompile.frontend.recorder import Recorder, requires_grad
 from kcompile.frontend.storages import Input
 from kcompile.frontend.symbols import SYMBOLIC, Printer
-from kcompile.frontend.watch import Place, Watch
+from kcompile.frontend.watch import Watch
 from kcompile.specs import Spec
 
 _NAMED_SIZE_HINT = 4096  # named sizes of specs count up from here: large enough to be scheduled as real work
@@ -65,6 +66,14 @@ class Inputs:
         """The place of the real tensor that this one stands for."""
         places = [(item.place, item.entry.tensor) for item in self.lifted] + [(v[0], v[2]) for v in self.views]
         return next((place for place, stand_in in places + self._sparse if stand_in is tensor), None)
+
+    def expect(self, tensor: Tensor, condition: str) -> None:
+        """If the tensor is an input or stands in for one, guards a condition on it, in which `{}` is the tensor."""
+        scope: Any = self.recorder.scope
+        while scope is not None:
+            tensor, scope = scope.outer_of(tensor), scope.parent
+        if place := self.watch.tensors[id(tensor)][0] if id(tensor) in self.watch.tensors else self.real_of(tensor):
+            self.watch.expect(condition.format(place.expression))
 
     def _lift(self, real: Tensor) -> Tensor:
         constant = self.watch.source.constant

@@ -49,6 +49,7 @@ class Roll:
         self.dropped: dict[Slot, Unmergeable] = {}
         self.carried: list[_Carried] = []
         self.collected: dict[Slot, Any] = {}  # for each list that grows, the `_Carried` of its rows
+        self.latest: dict[Slot, _Carried] = {}  # and of its last item, if it starts with a tensor
         self.is_settled = False
 
     def run(self, condition: Any) -> None:
@@ -57,8 +58,8 @@ class Roll:
         for _ in range(_PASSES):
             scope, index, again = self._pass()
             if self.is_settled:
-                if self.collected and not (condition is True and again is True):
-                    raise self._changes_length()
+                if self.limit is None and condition is True and isinstance(again, bool):
+                    raise NotWorthRolling  # what ends it is nothing that the trace carries
                 with self.recorder.at(self.recorder.line()):
                     return self._emit(scope, index, again, condition)
         raise self.recorder.refusal("the types of this loop's variables keep changing from step to step")
@@ -79,13 +80,15 @@ class Roll:
                 raise NotWorthRolling
             self.is_settled = not resized
             for holder in resized:
-                self.collected[self._slot_of_list(holder.target)] = None
+                self.collected[slot := self._slot_of_list(holder.target)] = None
+                if holder.target and isinstance(last := holder.target[-1], Tensor):
+                    self.latest[slot] = _Carried(last, _type_of(last))
             for slot in self.templates | changes:
                 if slot not in self.collected and slot.holder not in resized:
                     after = changes[slot] if slot in changes else self.before.before(slot)
                     self._leave(slot, transform(after, scope.outer_of, paths.opens), scope, index)
             for slot in self.collected if self.is_settled else ():
-                self.collected[slot] = self._collect(changes[slot], scope, index)
+                self.collected[slot] = self._collect(slot, changes[slot], scope, index)
         return scope, index, again
 
     def _changes_length(self) -> Exception:
@@ -100,13 +103,22 @@ class Roll:
             raise self._changes_length()
         return self.before.slot_of(cell)
 
-    def _collect(self, appender: Any, scope: Scope, index: Any) -> _Carried:
+    def _collect(self, slot: Slot, appender: Any, scope: Scope, index: Any) -> _Carried:
         """A carried tensor with a row for each step."""
         items = appender.items if isinstance(appender, Appender) else []
-        if len(items) != 1 or not isinstance(items[0], Tensor) or any(entry.storage.writes for entry in scope.inputs):
+        if len(items) != 1 or not isinstance(items[0], Tensor):
             raise self._changes_length()
+        items[0] = self.recorder.adopt(items[0])
         row = Meta.of(items[0])
         paths.check_escapes(row, scope, [index, *(item.entry for item in self.carried)])
+        if latest := self.latest.get(slot):
+            if appender.reads_back:
+                paths.check_alike(latest.type, row)
+            latest.exit = items[0] if appender.reads_back else latest.entry.tensor
+        lasting = [*(entry.tensor for entry in scope.inputs), *(item.exit for item in self.carried)]
+        is_shared = paths.storage_of(items[0]) in [paths.storage_of(t) for t in lasting if isinstance(t, Tensor)]
+        if is_shared and any(entry.storage.writes for entry in scope.inputs):
+            raise self._changes_length()  # a later step may overwrite what is in the list
         rows = _Carried(ABSENT, row.reshaped((self.limit, *row.shape)))
         rows.exit = self._open(rows).select_scatter(items[0], 0, index)
         return rows
@@ -121,7 +133,7 @@ class Roll:
         for slot in self.dropped:
             paths.assign(slot, ABSENT)
         for slot in self.collected:
-            paths.assign(slot, Appender())
+            paths.assign(slot, Appender(self._open(self.latest.get(slot))))
 
     def _open(self, leaf: Any) -> Any:
         if not isinstance(leaf, _Carried):
@@ -215,7 +227,8 @@ class Roll:
             if not always_runs and slot.variable != paths.RESULT and self.before.before(slot) is ABSENT:
                 self._require_a_step(slot, value, steps)
         for slot, rows in self.collected.items():
-            paths.assign(slot, Collected(self.before.before(slot), results[rows]))
+            taken = results[rows] if condition is True and again is True else results[rows].narrow(0, 0, steps)
+            paths.assign(slot, Collected(self.before.before(slot), taken))
         for slot, reason in self.dropped.items():
             paths.give_up_on(slot, reason)
 

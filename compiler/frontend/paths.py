@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kcompile.frontend import private
 from kcompile.frontend.graph import Meta, same_extents
-from kcompile.frontend.recorder import active
+from kcompile.frontend.recorder import NeedsWholeTensors, active
 from kcompile.frontend.regions import NUMBER_DTYPES
 from kcompile.frontend.session import session
 from kcompile.frontend.state import ABSENT, Slot, Snapshot, Unmergeable
@@ -73,7 +73,8 @@ def fits(number: Any, like: Meta) -> bool:
 
 def describe(value: Any) -> str:
     if isinstance(value, (Tensor, Meta)):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+        meta = value if isinstance(value, Meta) else Meta.of(value)
+        return f"a tensor of {str(meta.dtype).removeprefix('torch.')} and shape {list(meta.shape)}"
     if isinstance(value, (list, tuple)):
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, NUMBERS):
@@ -114,6 +115,8 @@ def written(scopes: Sequence[Scope]) -> list[Tensor]:
 def _check_unshared(entry: Input, entries: Sequence[Input]) -> None:
     storages = [storage_of(other.outer) for other in entries if other.outer is not None]
     if storages.count(storages[entries.index(entry)]) > 1:
+        if not active().retakes_views:
+            raise NeedsWholeTensors
         raise active().refusal(
             "a branch or loop on tensor values writes to a tensor, and also uses a view of it taken outside",
             "Take the view inside the branch or loop.",

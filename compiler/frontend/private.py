@@ -98,6 +98,18 @@ def physical(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_fake_attribute(name: str) -> bool:
+    """Whether an entry of a fake tensor's `__dict__` is torch's, and not the program's."""
+    return name.startswith("_") or name in (
+        "fake_device",
+        "fake_mode",
+        "constant",
+        "real_tensor",
+        "pytype",
+        "dispatch_keys",
+    )
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

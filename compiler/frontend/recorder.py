@@ -48,6 +48,10 @@ class NeedsWholeStorage(BaseException):
         self.storage = storage
 
 
+class NeedsWholeTensors(BaseException):
+    """A branch or loop writes to memory that it sees through two tensors. It must take their views itself."""
+
+
 def current() -> Recorder | None:
     """The recorder that is tracing on this thread."""
     return getattr(_local, "recorder", None)
@@ -65,9 +69,10 @@ class Recorder:
         self.root = self.scope = Scope(None)
         self.lift: Callable[[Tensor], Tensor] | None = None  # makes a real tensor an input of the root
         self.whole_storages: set[Storage] = set()  # inputs that are all the memory of some real tensors
+        self.retakes_views = False  # a view enters a branch or loop as the tensor that it is a view of
         self.fixed_line: Line | None = None
         self.differentiating = False
-        self.count = 0
+        self.count = self.draws = 0  # of nodes, and of those that are random
         self.aliases: dict[int, Alias] = {}
         self._storages: dict[int, Storage] = {}
         self._order = itertools.count()
@@ -85,6 +90,14 @@ class Recorder:
                 yield
         finally:
             _local.recorder = outer
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        _local.recorder = None
+        try:
+            yield
+        finally:
+            _local.recorder = self
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -182,10 +195,30 @@ class Recorder:
                 outer = self.adopt(tensor)
             finally:
                 self.scope = scope
+            if id(outer) not in scope.views and id(outer) not in scope.adopted and self._can_retake(outer):
+                scope.views[id(outer)] = outer, self._retaken(outer)
+            if id(outer) in scope.views:
+                return scope.views[id(outer)][1]
             if id(outer) not in scope.adopted:
                 scope.adopted[id(outer)] = self.add_input(Meta.of(outer), requires_grad(outer), outer)
             return scope.adopted[id(outer)].tensor
         return scope.adopted[id(tensor)].tensor
+
+    def _can_retake(self, view: Tensor) -> bool:
+        if not self.retakes_views or private.is_transformed(view):
+            return False
+        root = self.alias(view).storage.root
+        with private.without_torch_function():
+            return view is not root and not self.alias(root).chain and views.has_history_of(view, root)
+
+    def _retaken(self, view: Tensor) -> Tensor:
+        alias = self.alias(view)
+        tensor = self.adopt(alias.storage.root)
+        with private.without_torch_function(), private.without_transforms(), torch.enable_grad():
+            tensor = aten.alias(tensor) if view.requires_grad else tensor.detach()
+            for step in alias.chain:
+                tensor = step.op(tensor, *step.args)
+        return tensor
 
     def frozen(self, items: Any) -> Any:
         """The items, with tensors replaced by copies that later writes leave alone."""

@@ -22,7 +22,7 @@ from kcompile.frontend.session import session
 from kcompile.frontend.state import ABSENT, SEQUENCES, Holder
 from kcompile.frontend.storages import Storage
 from kcompile.frontend.symbols import SYMBOLIC, Printer, is_unbacked
-from kcompile.frontend.views import View
+from kcompile.frontend.views import View, has_history_of
 
 _IMMUTABLE = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, range, type, enum.Enum, BuiltinFunctionType),
@@ -45,7 +45,13 @@ class Results:
         self._names: dict[int, tuple[str, Any]] = {}
         self._tensors: dict[Storage, list[tuple[str, Tensor]]] = defaultdict(list)
 
-    def lines(self, returned: Any, deferred: list[Any], changes: list[tuple[Holder, Any, Any]]) -> list[str]:
+    def test_lines(self, condition: Any) -> list[str]:
+        self.written = [item for item in self.inputs.lifted if item.entry.storage.writes]
+        return [f"return {self.expression(condition)}"]
+
+    def lines(
+        self, returned: Any, deferred: list[Any], changes: list[tuple[Holder, Any, Any]], error: BaseException | None
+    ) -> list[str]:
         for item in self.inputs.lifted:
             self._update_input(item)
         for holder, before, after in changes:
@@ -53,6 +59,8 @@ class Results:
         for call in deferred:
             function, args, kwargs = map(self.expression, call)
             self._lines.append(f"{function}(*{args}, **{kwargs})")
+        if error is not None:
+            self._lines.append(f"raise {self._constant(error.with_traceback(None))}.with_traceback(None)")
         self._lines.append(f"return {self.expression(returned)}")
         tensors = [line for storage, group in self._tensors.items() for line in self._tensors_in(storage, group)]
         return [*self._updates, *tensors, *self._lines]
@@ -71,6 +79,12 @@ class Results:
             self._lines.append(f"{variable}.grad = {self.expression(entry.tensor.grad)}")
         if item.required_grad and not entry.leaf.requires_grad:
             self._lines.append(f"{variable}.requires_grad_(False)")
+        if self.recorder.alias(entry.tensor).storage is not entry.storage:
+            if entry.storage.writes:
+                raise CompileError(message(f"{item.place.path} is written to, and is also given other `.data`"))
+            self.copied.append(item)
+            self._lines.append(f"{variable}.data = {self.expression(entry.tensor.detach())}")
+        self._set_attributes(variable, entry.tensor, vars(item.real) if item.real is not None else {})
         if not entry.storage.writes:
             return
         if item.real is not None and (item.real.is_conj() or item.real.is_neg()):
@@ -85,6 +99,12 @@ class Results:
             self.writes[entry.value] = self.recorder.read(entry.tensor)
             views = [place.expression for place, _, _, whole in self.inputs.views if whole is item]
             self._updates.append(f"{self._constant(private.bump_versions)}({tuple_of([variable, *views])})")
+
+    def _set_attributes(self, variable: str, tensor: Tensor, before: dict[str, Any]) -> None:
+        """Those that the program has given a tensor."""
+        for name, value in list(vars(tensor).items()):
+            if before.get(name, ABSENT) is not value and not private.is_fake_attribute(name):
+                self._lines.append(f"setattr({variable}, {self._constant(name)}, {self.expression(value)})")
 
     def _replay(self, holder: Holder, before: dict[Any, Any], after: dict[Any, Any]) -> None:
         target, keys = self.watch.variables[id(holder.target)], holder.changes(before, after)
@@ -134,8 +154,11 @@ class Results:
                 self._lines.append(f"{name} = {self._composite(value)}")
             elif private.is_transformed(value):
                 raise CompileError(message("a tensor escapes from vmap or grad"))
+            elif value.retains_grad:
+                raise CompileError(message("retain_grad() cannot be compiled: a result gets no gradient from another"))
             else:
                 self._tensors[self.recorder.alias(value).storage].append((name, value))
+                self._set_attributes(name, value, {})
         elif type(value) in (list, Collected):
             self._lines.append(f"{name} = [{', '.join(map(self.expression, value))}]")
         elif type(value) is dict:
@@ -182,7 +205,7 @@ class Results:
                 stands_alone
                 or is_reshaped
                 or self.recorder.alias(storage.root).chain
-                or not _is_plain_view(tensor, storage.root)
+                or not has_history_of(tensor, storage.root)
             ):
                 yield f"{name} = {self._output(tensor)}"
                 continue
@@ -205,18 +228,6 @@ class Results:
         if view.op is torch.ops.aten.as_strided.default:
             args[2] += f" + {base}.storage_offset()"
         return f"{self._constant(view.op)}({', '.join([parent, *args])})"
-
-
-def _is_plain_view(tensor: Tensor, root: Tensor) -> bool:
-    """Whether taking the view again gives the same gradient. A custom Function may return a view, too."""
-    node = tensor.grad_fn
-    if node is not None and not root.requires_grad:
-        return False
-    while node is not None and node is not root.grad_fn and getattr(node, "variable", None) is not root:
-        if isinstance(node, torch.autograd.function.BackwardCFunction) or len(node.next_functions) != 1:
-            return False
-        node = node.next_functions[0][0]
-    return True
 
 
 def _fill(target: Any, state: Any, items: Any, pairs: Any) -> None:

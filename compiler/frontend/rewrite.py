@@ -27,7 +27,7 @@ _HOOKS = "\0kcompile hooks"  # a constant that is replaced by the module, so tha
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 _READS_ITS_FRAME = {"locals", "eval", "exec"}
-_SEQUENCE_MAKERS = {"range", "reversed", "enumerate"}
+_SEQUENCE_MAKERS = {"range", "reversed", "enumerate", "zip", "unbind"}
 
 _rewritten: dict[int, CodeType | None] = {}
 
@@ -73,6 +73,10 @@ def _thunk(body: ast.expr) -> ast.expr:
 
 def _load(name: str) -> ast.expr:
     return ast.Name(name, ast.Load())
+
+
+def _name_of(node: ast.expr) -> str | None:
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
 
 
 def _assign(name: str, value: Any) -> ast.stmt:
@@ -177,9 +181,17 @@ class _Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self.first_parameter:
             return ast.Call(node.func, [_load("__class__"), _load(self.first_parameter)], [])
+        name = getattr(node.func, "id", None)
+        if name == "sum" and len(node.args) == 1 and not node.keywords and self._is_one_loop(node.args[0]):
+            return _hook("total", node.func, *self._comprehension(node.args[0]))
         self.generic_visit(node)
+        if name == "print":
+            node.args = [self._text(node.func, argument) for argument in node.args]
         node.func = ast.copy_location(_hook("callee", node.func), node.func)
         return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        return _hook("comprehend", *self._comprehension(node)) if self._is_one_loop(node) else self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if not self._can_wait(node.body, node.orelse):
@@ -239,9 +251,37 @@ class _Expressions(ast.NodeTransformer):
         return node
 
     def _iterable(self, node: ast.expr) -> ast.expr:
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in _SEQUENCE_MAKERS and not node.keywords:
-            return ast.copy_location(_hook("steps", node.func, *map(self._iterable, node.args)), node)
-        return self.visit(node)
+        if not isinstance(node, ast.Call) or _name_of(node.func) not in _SEQUENCE_MAKERS:
+            return self.visit(node)
+        call = _hook("steps", self.visit(node.func), *map(self._iterable, node.args))
+        call.keywords = [self.visit(keyword) for keyword in node.keywords]
+        return ast.copy_location(call, node)
+
+    def _is_one_loop(self, node: Any) -> bool:
+        """Whether a comprehension means the same with each step in a function of its own."""
+        if not isinstance(node, (ast.ListComp, ast.GeneratorExp)) or len(node.generators) > 1:
+            return False
+        closes_over_item = _has([node.elt], ast.Lambda, ast.GeneratorExp)
+        return self._can_wait(node) and not closes_over_item and not node.generators[0].is_async
+
+    def _comprehension(self, node: Any) -> tuple[ast.expr, ast.expr]:
+        """The iterable, and `lambda item, keep: [keep(element) if tests else None for target in (item,)]`."""
+        (loop,) = node.generators
+        kept: ast.expr = ast.Call(_load(".keep"), [self.visit(node.elt)], [])
+        for test in reversed(loop.ifs):
+            kept = ast.copy_location(_hook("branch", self._test(test), _thunk(kept), _thunk(ast.Constant(None))), test)
+        once = ast.comprehension(loop.target, ast.Tuple([_load(".item")], ast.Load()), [], 0)
+        return self._iterable(loop.iter), ast.Lambda(_parameters(".item", ".keep"), ast.ListComp(kept, [once]))
+
+    def _text(self, function: ast.expr, node: ast.expr) -> ast.expr:
+        def part(item: Any) -> ast.expr:
+            if not isinstance(item, ast.FormattedValue):
+                return item
+            return ast.Tuple(
+                [item.value, ast.Constant(item.conversion), item.format_spec or ast.Constant("")], ast.Load()
+            )
+
+        return _hook("text", function, *map(part, node.values)) if isinstance(node, ast.JoinedStr) else node
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from kcompile.errors import CompileError
+import torch
+
+from kcompile.errors import CompileError, Line
 from kcompile.frontend import private
+from kcompile.frontend.forks import Undecided
+from kcompile.frontend.generated import Place
 from kcompile.frontend.recorder import Recorder
-from kcompile.frontend.user_code import line_of
+from kcompile.frontend.user_code import line_of, unobserved
 
 if TYPE_CHECKING:
     from kcompile.frontend.inputs import Inputs
@@ -38,8 +42,16 @@ def session() -> Any:
 
 
 class Session:
-    def __init__(self, recorder: Recorder, watch: Watch, inputs: Inputs, may_roll: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, watch: Watch, inputs: Inputs, may_roll: bool, forks: Set[Any], path: Sequence[bool]
+    ) -> None:
+        """The tests on data at the lines in `forks` come out as `path` says."""
         self.recorder, self.watch, self.inputs, self.may_roll = recorder, watch, inputs, may_roll
+        self._forks, self._path = forks, iter(path)
+        self.tests: set[Line | None] = set()  # the lines of all tests on data
+        self.wanted_forks: set[Line | None] = set()  # those that an error has passed through
+        self.assumed_at: set[Line | None] = set()  # those where a check stands in for a fork
+        self._is_inference = torch.is_inference_mode_enabled()
         self.has_rolled = False
         self.unrolled_because: BaseException | None = None
         self.unbound: dict[str, CompileError] = {}  # variables that could not be merged, and why
@@ -68,6 +80,43 @@ class Session:
             yield
         finally:
             self.is_testing = before
+
+    def decided(self, condition: Any) -> Any:
+        """A bool if the trace forks at this line, and otherwise the condition."""
+        recorder = self.recorder
+        self.tests.add(line := recorder.line())
+        if line not in self._forks or recorder.scope is not recorder.root or private.transforms_active():
+            return condition
+        if (decision := next(self._path, None)) is None:
+            raise Undecided(condition.item() if isinstance(condition, torch.Tensor) else condition)
+        return decision
+
+    @contextmanager
+    def forking_on_error(self) -> Iterator[None]:
+        line = self.recorder.line()
+        try:
+            yield
+        except (Exception, Escape):
+            self.wanted_forks.add(line)
+            raise
+
+    def observe(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What a function gives outside any trace. The guard calls it too, and checks the result."""
+        with unobserved(), private.on_real_tensors(), private.without_transforms(), self.recorder.suspended():
+            _local.session = None
+            try:
+                value = function(*args, **kwargs)
+            finally:
+                _local.session = self
+        call = "{}(*{}, **{})".format(*map(self.watch.source.constant, (function, args, kwargs)))
+        with unobserved(), private.without_torch_function():
+            self.watch.visit(value, Place(f"{function.__name__}({', '.join(map(repr, args))})", call))
+        return value
+
+    def was_in_inference_mode(self) -> bool:
+        """A trace leaves the caller's inference mode."""
+        self.watch.expect(f"torch.is_inference_mode_enabled() is {self._is_inference}")
+        return self._is_inference or torch.is_inference_mode_enabled()
 
     def origins(self, tensor: Any) -> list[tuple[Any, Any]]:
         """The conditions on which a tensor is another, and that other; itself among them."""

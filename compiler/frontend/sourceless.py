@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from kcompile.frontend import blocks, branches, paths, private
+from kcompile.frontend.forks import Undecided
 from kcompile.frontend.functions import callee, is_replaced
 from kcompile.frontend.recorder import active
 from kcompile.frontend.session import session
@@ -54,18 +55,13 @@ def redirected(code: CodeType, namespace: dict[str, Any]) -> CodeType:
     return code.replace(co_code=bytes(words), co_consts=tuple(constants))
 
 
-class _Undecided(BaseException):
-    def __init__(self, condition: Any) -> None:
-        self.condition = condition
-
-
 def explore(call: Callable[[], Any], decisions: tuple[bool, ...] = ()) -> Any:
     """The result of `call`, given that the first tests on data come out as `decisions`."""
     recorder, before = active(), paths.snapshot(call)
     try:
         with recorder.inside(Scope(recorder.scope)) as scope:
             _follow(call, decisions)
-    except _Undecided as undecided:
+    except Undecided as undecided:
         condition = undecided.condition
     else:
         condition = None
@@ -90,15 +86,16 @@ def _follow(call: Callable[[], Any], decisions: tuple[bool, ...]) -> Any:
 
     def decide(value: Any) -> bool:
         condition = paths.truth(value)
+        session().wanted_forks.add(recorder.line())
         decision = condition if isinstance(condition, bool) else next(remaining, None)
         if decision is not None:
             return decision
         if len(decisions) == _MOST_DECISIONS or recorder.scope is not scope or private.transforms_active():
             raise recorder.refusal(
-                "this test on tensor values needs the function's source, and a plain `if` or `while`",
-                "Put the function in a file, or use torch.where.",
+                "this test on tensor values must be a plain `if` or `while`, in a function whose source is at hand",
+                "Write it so, in a file, or use torch.where.",
             )
-        raise _Undecided(condition)
+        raise Undecided(condition)
 
     session().decide = decide
     try:

@@ -11,11 +11,12 @@ import dataclasses
 import enum
 from collections import UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
+from kcompile.frontend import reflection
 from kcompile.frontend.symbols import NUMBERS
 from kcompile.frontend.user_code import is_opaque
 
@@ -111,6 +112,10 @@ class Unmergeable(Exception):
     """Two values have no common form. The text says how they differ."""
 
 
+class CannotUndo(BaseException):
+    """A path that may not run has drawn from a generator of Python's or NumPy's, or has written to an array."""
+
+
 class Snapshot:
     """The state that some functions can reach. `shared` is the growing list of what lies outside the trace."""
 
@@ -119,6 +124,7 @@ class Snapshot:
         self._before = {holder: holder.read() for holder, _ in shared}
         self._seen = {id(holder.target) for holder, _ in shared}
         self.iterators: list[Any] = []
+        self._fingerprints: list[tuple[Any, Any]] = []
         self._reach(list(functions))
 
     def before(self, slot: Slot) -> Any:
@@ -133,6 +139,8 @@ class Snapshot:
         for holder, contents in self._shared[self._known :]:
             self._before[known.get(id(holder.target), holder)] = contents
         self._known = len(self._shared)
+        if any(reflection.fingerprint(item) != before for item, before in self._fingerprints):
+            raise CannotUndo
         changes, resized = {}, []
         for holder, before in self._before.items():
             after = holder.read()
@@ -162,12 +170,16 @@ class Snapshot:
                 pending += self._hold(Holder(item))
             elif isinstance(item, tuple):
                 pending += item
-            elif isinstance(item, MethodType):
+            elif isinstance(item, BuiltinFunctionType):
                 pending.append(item.__self__)
+            elif isinstance(item, (*reflection.BUFFERS, *reflection.GENERATORS)):
+                self._fingerprints.append((item, reflection.fingerprint(item)))
             elif isinstance(item, Iterator):
                 self.iterators.append(item)
-            elif isinstance(getattr(item, "__dict__", None), dict):
-                pending.append(item.__dict__)
+            else:
+                pending += [getattr(item, name) for name in reflection.fields(item)]
+                pending += self._hold(Holder(item, slots)) if (slots := reflection.slots(item)) else []
+                pending += [item.__dict__] if isinstance(getattr(item, "__dict__", None), dict) else []
 
     def _hold(self, holder: Holder) -> Iterable[Any]:
         self._before[holder] = holder.read()

@@ -69,10 +69,12 @@ class Scope:
     parent: Scope | None
     inputs: list[Input] = field(default_factory=list)
     adopted: dict[int, Input] = field(default_factory=dict)  # by the id of the outer tensor
+    views: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # outer views, each with its twin taken in here
     effects: list[Node] = field(default_factory=list)
     definitions: dict[sympy.Symbol, Node] = field(default_factory=dict)
     closed: bool = False  # its inputs are final
 
     def outer_of(self, tensor: Any) -> Any:
         """The tensor outside that this one stands in for, or else itself."""
-        return next((entry.outer for entry in self.adopted.values() if entry.tensor is tensor), tensor)
+        pairs = [*((entry.outer, entry.tensor) for entry in self.adopted.values()), *self.views.values()]
+        return next((outer for outer, inner in pairs if inner is tensor), tensor)

@@ -10,6 +10,8 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -89,6 +91,16 @@ def is_deliberate(error: BaseException) -> bool:
     if last is None or author_of(last.tb_frame.f_code.co_filename) is Author.MACHINERY:
         return False
     return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+@contextmanager
+def observed(tracer: Any) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 class unobserved:

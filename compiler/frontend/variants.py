@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kcompile.errors import CompileError, message
-from kcompile.frontend import private
+from kcompile.frontend import forks, private
 from kcompile.frontend.capture import Captured, capture
 from kcompile.frontend.devices import Target
 from kcompile.frontend.executables import Executable
@@ -37,24 +37,26 @@ def compile_variant(
     """A function of `(args, kwargs, MISS)`. It returns `MISS`, having done nothing, unless the guards hold."""
     if private.forward_ad_level() >= 0:
         raise CompileError(message("forward-mode differentiation cannot pass through a compiled function"))
-    captured = capture(function, args, kwargs, history, Target(options))
-    if any(item.real is None for item in captured.inputs.lifted):
+    tree = capture(function, args, kwargs, history, Target(options))
+    if any(item.real is None for captured in forks.programs(tree) for item in captured.inputs.lifted):
         raise CompileError(message("a spec has no data to run on", details=["Specs are for emit and explain."]))
-    return _build(captured)
+    return forks.joined(tree, _build)
 
 
 def executables_of(
     function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
 ) -> list[Executable]:
-    """The forward program of a call, and its backward program if it has one. Nothing is run."""
+    """The forward programs of a call, each followed by its backward program if it has one. Nothing is run."""
     stands_in = all(
         item.device is None if isinstance(item, Spec) else getattr(item, "is_cpu", True)
         for item in leaves((args, kwargs))
     )
-    stage = capture(function, args, kwargs, History(), Target(options, stands_in)).stage
-    if not stage.is_differentiable:
-        return [stage.forward]
-    return [stage.forward, stage.backward(stage.on_tape_mask, (False,) * sum(stage.on_tape_mask))[0]]
+    found = []
+    for captured in forks.programs(capture(function, args, kwargs, History(), Target(options, stands_in))):
+        found.append((stage := captured.stage).forward)
+        if stage.is_differentiable:
+            found.append(stage.backward(stage.on_tape_mask, (False,) * sum(stage.on_tape_mask))[0])
+    return found
 
 
 def _autocast_state() -> list[Any]:
@@ -95,9 +97,10 @@ def _later_guards(captured: Captured) -> Iterator[str]:
     constant, symbols = inputs.watch.source.constant, inputs.recorder.symbols
     for condition in captured.stage.assumed:
         yield f"if not ({Printer(symbols).doprint(condition)}): return MISS"
-    for item in results.written:
+    for item in inputs.lifted if inputs.watch.uses("is_leaf", "grad_fn") else results.written:
         if item.required_grad and item.real is not None:
             yield f"if {item.place.expression}.is_leaf is not {item.real.is_leaf}: return MISS"
+    for item in results.written:
         if item.entry.value.meta.memory_order() is None:
             yield f"if {constant(overlaps_itself)}({item.place.expression}): return MISS"
     if results.written and len(inputs.lifted) > 1:
@@ -116,6 +119,9 @@ def _run(captured: Captured) -> Iterator[str]:
         is_copied = item in results.copied  # backward may need what it held
         arguments.append(f"{constant(_copy)}({item.place.expression})" if is_copied else item.place.expression)
     contexts = [f"{constant(private.without_autocast)}()"] if private.any_autocast() else []
+    if captured.is_test and any(node.is_random for node in stage.forward.graph.nodes):
+        gpus = [device for device in [stage.placement.real(stage.placement.device)] if device.type == "cuda"]
+        contexts.append(f"torch.random.fork_rng({constant(gpus)})")  # the path draws the same numbers again
     if inputs.is_transformed:
         run = stage.under_transforms
     elif stage.is_differentiable:

@@ -121,3 +121,15 @@ def write(emit: Emit, root: Value, chain: Sequence[View], value: Value) -> Value
         return emit(_SCATTERS[view.op], (root, value, *view.args), parent.dense())
     op, *args = _INVERSES[view.op](view.args, parent)
     return emit(op, (value, *args), parent.dense())
+
+
+def has_history_of(tensor: torch.Tensor, root: torch.Tensor) -> bool:
+    """Whether taking the view again gives the same gradient. A custom Function may return a view, too."""
+    node = tensor.grad_fn
+    if node is not None and not root.requires_grad:
+        return False
+    while node is not None and node is not root.grad_fn and getattr(node, "variable", None) is not root:
+        if isinstance(node, torch.autograd.function.BackwardCFunction) or len(node.next_functions) != 1:
+            return False
+        node = node.next_functions[0][0]
+    return True

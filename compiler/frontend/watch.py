@@ -8,37 +8,23 @@ symbols into the places of numbers that have changed before; `restore` undoes bo
 
 from __future__ import annotations
 
-import array
 import contextlib
-import contextvars
 import copyreg
 import functools
 import math
 import os
-import random
 import sys
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
 import torch
 
+from kcompile.api import Compiled
 from kcompile.errors import CompileError, message
-from kcompile.frontend import names, private
-from kcompile.frontend.generated import Source
+from kcompile.frontend import names, private, reflection
+from kcompile.frontend.generated import Place, Source
 from kcompile.frontend.history import History, number_key
 from kcompile.frontend.rewrite import rewritten
 from kcompile.frontend.sourceless import redirected
@@ -47,32 +33,7 @@ from kcompile.frontend.symbols import Symbols
 from kcompile.frontend.user_code import Author, author_of, is_library_module, is_opaque, user_line
 from kcompile.specs import Spec
 
-Store = Callable[[Any], None]
-
-_EQUATABLE = (str, bytes, complex, range, frozenset, torch.device, numpy.generic, numpy.dtype, bytearray)
-_FIELDS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset"),
-    slice: ("start", "stop", "step"),
-}
-# Objects of C types that refer to others, each with a function that gives what it refers to.
-_REFERENTS: dict[type, Callable[[Any], Any]] = {
-    MappingProxyType: lambda proxy: tuple(proxy.items()),
-    **dict.fromkeys([type({}.keys()), type({}.values()), type({}.items()), array.array, memoryview], tuple),
-    weakref.ref: lambda reference: reference(),
-    contextvars.ContextVar: lambda variable: variable.get(None),
-}
-_RANDOM_STATES: dict[type, Callable[[Any], Any]] = {
-    random.Random: lambda generator: generator.getstate(),
-    numpy.random.RandomState: lambda generator: (
-        generator.get_state()[1].tobytes() + repr(generator.get_state()[2:]).encode()
-    ),
-    numpy.random.Generator: lambda generator: repr(generator.bit_generator.state),
-}
-_CALLED_IMPLICITLY = ("forward", "backward", "setup_context", "vmap")
+_EQUATABLE = (str, bytes, complex, range, frozenset, torch.device, numpy.generic, numpy.dtype)
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 # Library code that branches on tensor values, and so is rewritten like the user's.
@@ -81,17 +42,6 @@ _VALIDATORS: tuple[Any, ...] = (
     torch.distributions.Distribution.__init__,
     torch.distributions.Distribution._validate_sample,
 )
-_MANY = 64  # a container with more plain items than this is compared whole, by C
-
-
-@dataclass
-class Place:
-    """Where a value is. `path` is what the user would write, `expression` what the guard evaluates."""
-
-    path: str
-    expression: str
-    name: str | None = None  # of the variable or attribute
-    store: Store | None = None
 
 
 class Watch:
@@ -104,14 +54,12 @@ class Watch:
         self.sourceless: set[str] = set()  # the files of code that could not be rewritten
         self._history, self._symbols, self._on_spec = history, symbols, on_spec
         self._kept: list[Any] = []  # so that no id in `variables` is used again
-        self._attributes: set[str] = set(_CALLED_IMPLICITLY)
-        self._inspected: set[str] = set()
-        self._waiting: dict[Any, list[Callable[[], None]]] = defaultdict(list)
+        self._usage = names.Usage()
         self._entered: dict[CodeType, set[int]] = {}  # with the ids of the globals that it ran in
         self._original_code: dict[FunctionType, CodeType] = {}
         self._is_importing = False
         self._undo: list[Callable[[], None]] = []
-        self._generators: list[tuple[Any, Callable[[Any], Any], Any]] = []
+        self._unreplayable: list[tuple[str, Any, Any]] = []  # each with its path and its fingerprint
         self._namespaces: dict[int, dict[str, Callable[[], None]]] = {}
 
     # ---- the trace
@@ -146,10 +94,10 @@ class Watch:
 
     def _enter(self, code: CodeType, namespace: dict[str, Any] | None) -> None:
         self._entered.setdefault(code, set()).add(id(namespace))
-        self._wake(code)
-        self._use_attributes(names.attributes(code))
+        self._usage.announce(code)
+        self._usage.use(names.attributes(code))
         if namespace is None:
-            self._inspect(code.co_names)
+            self._usage.inspect(code.co_names)
             if code is torch.nn.Module._call_impl.__code__:
                 for name, hooks in vars(torch.nn.modules.module).items():
                     if name.startswith("_global_") and name.endswith(("ward_hooks", "ward_pre_hooks")):
@@ -159,17 +107,21 @@ class Watch:
                     self._rewrite(function)
             return
         found = names.names(code)
-        self._inspect(found.inspected)
+        self._usage.inspect(found.inspected)
         unread = self._namespace(namespace)
-        for name in filter(self._attributes.__contains__, list(unread)) if "globals" in found.globals else ():
-            unread.pop(name, lambda: None)()
-        for name in found.globals:
-            unread.pop(name, lambda: None)()
-        for name in found.imports:
-            if name in sys.modules and not is_library_module(name):
-                self.visit(sys.modules[name], Place(name, self.source.constant(sys.modules[name])))
+        by_string = [name for name in code.co_consts if type(name) is str] if "globals" in found.globals else []
+        for name in dict.fromkeys([*found.globals, *by_string]):
+            if name in namespace:
+                unread.pop(name, lambda: None)()
+            else:  # a builtin, which a new global would hide
+                self.expect(f"{self.source.constant(name)} not in {self.variables[id(namespace)]}")
+        if "globals" in found.globals:
+            for name in filter(self._usage.attributes.__contains__, list(unread)):
+                unread.pop(name, lambda: None)()
+        for name in filter(sys.modules.__contains__, found.imports):
+            self.visit(sys.modules[name], Place(name, self.source.constant(sys.modules[name])))
         if _ANY_ATTRIBUTE & set(code.co_names):
-            self._use_attributes(["*"])
+            self._usage.use(["*"])
 
     def interpreted(self, function: FunctionType) -> CodeType:
         """Guards what a function reads, though it is compiled from its source and never run. Gives its own code."""
@@ -185,18 +137,23 @@ class Watch:
         while self._undo:
             self._undo.pop()()
 
-    def check_generators(self) -> None:
-        if any(read(generator) != state for generator, read, state in self._generators):
-            raise CompileError(
-                message(
-                    "the function draws from Python's or NumPy's random numbers, which would be drawn only once",
-                    details=["Use torch's random ops, or draw outside and pass the result in."],
-                )
-            )
+    def check_unreplayable(self) -> None:
+        for path, item, before in self._unreplayable:
+            if reflection.fingerprint(item) == before:
+                continue
+            if isinstance(item, reflection.BUFFERS):
+                what, advice = f"the function writes to {path}, which it would do only once", "Keep that in a tensor."
+            else:
+                what = "the function draws from Python's or NumPy's random numbers, which would be drawn only once"
+                advice = "Use torch's random ops, or draw outside and pass the result in."
+            raise CompileError(message(what, details=[advice]))
 
     def inspect(self, container: Any) -> None:
         """Guards the contents of a list that was taken to be only appended to."""
-        self._wake(("alias", id(container)))
+        self._usage.announce(("alias", id(container)))
+
+    def uses(self, *attributes: str) -> bool:
+        return not self._usage.attributes.isdisjoint(attributes)
 
     def knows(self, item: Any) -> bool:
         return id(item) in self.variables
@@ -208,21 +165,6 @@ class Watch:
     def expect(self, condition: str) -> None:
         self.source.lines.append(f"if not ({condition}): return MISS")
 
-    def _use_attributes(self, used: Iterable[str]) -> None:
-        for name in used:
-            if name not in self._attributes:
-                self._attributes.add(name)
-                self._wake(("attribute", name))
-
-    def _inspect(self, used: Iterable[str]) -> None:
-        for name in used:
-            self._inspected.add(name)
-            self._wake(("contents", name))
-
-    def _wake(self, reason: Any) -> None:
-        for action in self._waiting.pop(reason, ()):
-            action()
-
     # ---- values
 
     def visit(self, value: Any, place: Place) -> None:
@@ -232,13 +174,13 @@ class Watch:
         if value is None or isinstance(value, (bool, torch.dtype)):
             return self.expect(f"{expression} is {constant(value)}")
         if isinstance(value, _EQUATABLE):
-            self._use_attributes([value] if type(value) is str else [])
-            kept = bytes(value) if isinstance(value, bytearray) else value
-            return self.expect(f"type({expression}) is {constant(type(value))} and {expression} == {constant(kept)}")
+            self._usage.use([value] if type(value) is str else [])
+            return self.expect(f"type({expression}) is {constant(type(value))} and {expression} == {constant(value)}")
         if isinstance(value, Spec):
             return self._substitute(place, value, self._on_spec(value, place))
         if self.knows(value) and not isinstance(value, tuple):
-            self.inspect(value)
+            for item in (value, *(dict.values(value) if isinstance(value, dict) else ())):
+                self.inspect(item)  # under this name, anything may be done with it
             if self.variables[id(value)] != expression:
                 self.expect(f"{expression} is {self.variables[id(value)]}")
             return None
@@ -281,11 +223,12 @@ class Watch:
             return None
         if isinstance(value, FunctionType):
             return self._function(value, place)
-        if isinstance(value, (type, ModuleType, BuiltinFunctionType, *_RANDOM_STATES)) or is_opaque(value):
+        if isinstance(value, (type, ModuleType, BuiltinFunctionType, *reflection.GENERATORS)) or is_opaque(value):
             return self._singular(value, place)
         self.expect(f"type({variable}) is {constant(type(value))}")
-        if isinstance(value, numpy.ndarray):
-            return self.expect(f"{constant(_array_contents)}({variable}) == {constant(_array_contents(value))}")
+        if isinstance(value, reflection.BUFFERS):
+            self._unreplayable.append((place.path, value, contents := reflection.fingerprint(value)))
+            return self.expect(f"{constant(reflection.fingerprint)}({variable}) == {constant(contents)}")
         if isinstance(value, Iterator):
             raise CompileError(
                 message(
@@ -295,14 +238,14 @@ class Watch:
                 )
             )
         self.visit(type(value), Place(type(value).__qualname__, constant(type(value))))
-        for field in next((fields for kind, fields in _FIELDS.items() if isinstance(value, kind)), ()):
+        for field in reflection.fields(value):
             self.visit(getattr(value, field), Place(f"{place.path}.{field}", f"{variable}.{field}"))
-        for read in (read for kind, read in _REFERENTS.items() if isinstance(value, kind)):
+        if read := reflection.reader(value):
             self.visit(read(value), Place(place.path, f"{constant(read)}({variable})"))
         is_container = isinstance(value, (tuple, dict, set, *SEQUENCES))
         if is_container:
             self._container(value, place)
-        if not self._attributes_of(value, place) and not is_container and not isinstance(value, tuple(_FIELDS)):
+        if not self._attributes_of(value, place) and not is_container and not reflection.fields(value):
             self.expect(f"{variable} is {constant(value)}")
         return None
 
@@ -314,18 +257,17 @@ class Watch:
         elif place.expression != variable:
             self.expect(f"{place.expression} is {variable}")
         owner = getattr(value, "__self__", None) if isinstance(value, BuiltinFunctionType) else value
-        owner = {id(random): random.random.__self__, id(numpy): numpy.random.mtrand._rand}.get(id(owner), owner)  # type: ignore[attr-defined]
+        owner = reflection.generator_behind(owner)
         if isinstance(owner, (dict, set, *SEQUENCES)):
             self.visit(owner, Place(place.path, f"{variable}.__self__"))
-        for kind, read in _RANDOM_STATES.items():
-            if isinstance(owner, kind):
-                self._generators.append((owner, read, read(owner)))
+        if isinstance(owner, reflection.GENERATORS):
+            self._unreplayable.append((place.path, owner, reflection.fingerprint(owner)))
         if value is os or value is os.getenv:
             check = f"{self.source.constant(os.environ._data)} == {self.source.constant(dict(os.environ._data))}"  # type: ignore[attr-defined]
-            self._when_used(("environ", "getenv"), lambda: self.expect(check))
+            self._usage.when_used(("environ", "getenv"), lambda: self.expect(check))
         elif isinstance(value, ModuleType) and not _is_library(value):
             for name in list(unread := self._namespace(vars(value))):
-                self._when_used((name,), lambda name=name: unread.pop(name, lambda: None)())  # type: ignore[misc]
+                self._usage.when_used((name,), lambda name=name: unread.pop(name, lambda: None)())  # type: ignore[misc]
         elif isinstance(value, type) and not is_library_module(value.__module__):
             self._expect_no_new_attributes(value, variable)
             self._items(Holder(value, ()), Place(place.path, f"{variable}.__dict__"), by_name=True)
@@ -333,6 +275,8 @@ class Watch:
                 self.visit(base, Place(base.__qualname__, self.source.constant(base)))
         elif type(value).__module__.startswith("kcompile") and hasattr(value, "__wrapped__"):
             self.visit(value.__wrapped__, Place(place.path, f"{variable}.__wrapped__"))
+            if isinstance(value, Compiled):
+                self._dict_of(value, Place(place.path, variable))
 
     def _expect_no_new_attributes(self, kind: type, variable: str) -> None:
         with contextlib.suppress(TypeError):
@@ -351,7 +295,7 @@ class Watch:
         if function.__code__ in self._entered:
             self._closure(function, place)
         else:
-            self._waiting[function.__code__].append(lambda: self._closure(function, place))
+            self._usage.wait([function.__code__], lambda: self._closure(function, place))
 
     def _rewrite(self, function: FunctionType) -> None:
         code = function.__code__
@@ -382,8 +326,10 @@ class Watch:
                     contents[0], Place(path, f"{cell_variable}.cell_contents", name, functools.partial(holder.set, 0))
                 )
                 self.holders.append((holder, holder.read()))
-        if vars(function) and self.is_users(function):
-            self._attributes_of(function, place)
+        if self.is_users(function) and (vars(function) or function.__name__ in function.__code__.co_freevars):
+            self._dict_of(function, place)
+        elif self.is_users(function):  # it may be given its first attribute
+            self._usage.when_used((function.__name__,), lambda: self._dict_of(function, place))
 
     def _namespace(self, namespace: dict[str, Any]) -> dict[str, Callable[[], None]]:
         """For each global that no code has read yet, what to do when some does."""
@@ -391,7 +337,7 @@ class Watch:
             unread = self._namespaces[id(namespace)] = {}
             variable = self.variables[id(namespace)] = self.source.constant(namespace)
             holder = Holder(namespace)
-            holder.writable = self._attributes
+            holder.writable = self._usage.attributes
             for name, value in holder.read().items():
                 path = name if namespace.get("__name__") == "__main__" else f"{namespace.get('__name__')}.{name}"
                 if self._history.knows(path) and isinstance(value, (int, float, tuple)):
@@ -401,67 +347,76 @@ class Watch:
             self.holders.append((holder, holder.read()))
         return self._namespaces[id(namespace)]
 
-    def _when_used(self, attributes: tuple[str, ...], action: Callable[[], None]) -> None:
-        once = functools.cache(action)
-        for name in attributes:
-            once() if name in self._attributes else self._waiting["attribute", name].append(once)
-
     # ---- objects with contents
 
     def _attributes_of(self, value: Any, place: Place) -> bool:
-        slots = [
-            name
-            for kind in type(value).__mro__
-            if "__slots__" in vars(kind)
-            for name, member in vars(kind).items()
-            if isinstance(member, MemberDescriptorType)
-        ]
+        slots = reflection.slots(value)
         if slots:
             self._items(Holder(value, slots), place, by_name=True)
+        return self._dict_of(value, place) or bool(slots)
+
+    def _dict_of(self, value: Any, place: Place) -> bool:
         contents = getattr(value, "__dict__", None)
         if isinstance(contents, dict) and not self.knows(contents):
             variable = self.variables[id(contents)] = self.source.variable(f"{place.expression}.__dict__")
             self.expect(f"len({variable}) == {len(contents)}")
             self._items(Holder(contents), Place(place.path, variable), by_name=True)
-        return bool(slots) or isinstance(contents, dict)
+        return isinstance(contents, dict)
 
     def _container(self, value: Any, place: Place) -> None:
         constant, variable = self.source.constant, place.expression
         if isinstance(value, tuple):
             return self._tuple(value, place)
         holder = Holder(value, name=place.path)
-        if isinstance(value, SEQUENCES) and place.name and place.name not in self._inspected:
+        if isinstance(value, SEQUENCES) and self._may_be_a_log(value, place):
             # While the code only appends to a list, what it holds already makes no difference.
             contents = holder.read()
             self.holders.append((holder, contents))
-            once = functools.cache(lambda: self._sequence(holder, contents, place, may_store=False))
-            self._waiting["contents", place.name].append(once)
-            self._waiting["alias", id(value)].append(once)
+            events = [("contents", place.name), ("alias", id(value))]
+            self._usage.wait(events, lambda: self._sequence(holder, contents, place, may_store=False))
             return None
         if isinstance(value, SEQUENCES):
             self._sequence(holder, holder.read(), place, may_store=True)
         elif isinstance(value, set):
             self.expect(f"{variable} == {constant(frozenset(value))}")
+            self._keys(value, place)
         elif not value:
             self.expect(f"not {variable}")
-        elif _is_long_and_plain(dict.values(value)):
-            self.expect(f"{variable} == {constant(dict(value))}")
         else:
             self.expect(f"list({variable}) == {constant(list(value))}")
-            return self._items(holder, place, by_name=False)
+            self._keys(value, place)
+            if not reflection.is_long_and_plain(dict.values(value)):
+                return self._items(holder, place, by_name=False)
+            self._expect_items(f"dict.values({variable})", dict.values(value))
         return self.holders.append((holder, holder.read()))
 
+    def _may_be_a_log(self, items: Any, place: Place) -> bool:
+        """No code has looked into the list yet, and it has not shown that it keeps its length."""
+        key = place.path, len
+        is_new, has_changed = not self._history.knows(key), self._history.note(key, len(items))
+        return bool(place.name and place.name not in self._usage.inspected and (is_new or has_changed))
+
+    def _keys(self, keys: Iterable[Any], place: Place) -> None:
+        """The guard has seen that they are the same. Those that are objects may still have changed inside."""
+        for key in keys:
+            if hasattr(key, "__dict__") and not isinstance(key, torch.Tensor):
+                self.visit(key, Place(f"a key of {place.path}", self.source.constant(key)))
+
+    def _expect_items(self, expression: str, items: Any) -> None:
+        constant = self.source.constant
+        self.expect(f"{constant(reflection.typed)}({expression}) == {constant(reflection.typed(items))}")
+
     def _sequence(self, holder: Holder, contents: dict[int, Any], place: Place, may_store: bool) -> None:
-        if _is_long_and_plain(contents.values()):
-            return self.expect(f"list({place.expression}) == {self.source.constant(list(contents.values()))}")
+        if reflection.is_long_and_plain(contents.values()):
+            return self._expect_items(place.expression, contents.values())
         self.expect(f"len({place.expression}) == {len(contents)}")
         for index, item in contents.items():
             self._item(holder, index, item, f"{place.path}[{index}]", place.expression, may_store)
         return None
 
     def _tuple(self, value: tuple[Any, ...], place: Place) -> None:
-        if _is_long_and_plain(value):
-            return self.expect(f"{place.expression} == {self.source.constant(value)}")
+        if reflection.is_long_and_plain(value):
+            return self._expect_items(place.expression, value)
         self.expect(f"len({place.expression}) == {len(value)}")
         items = list(value)
 
@@ -483,20 +438,24 @@ class Watch:
             if not by_name:
                 is_hidden = place.name in _MODULE_INTERNALS and isinstance(key, str)
                 path = f"{place.path.rpartition('.')[0]}.{key}" if is_hidden else f"{place.path}[{key!r}]"
-                self._item(holder, key, value, path, place.expression, True)
+                self._item(
+                    holder, key, value, path, place.expression, True, place.name if type(value) is list else None
+                )
                 continue
             path = f"{place.path}.{key}"
             if is_bookkeeping(key) and not isinstance(value, FunctionType):
                 continue
-            if is_bookkeeping(key) or key in self._attributes or self._history.knows(path):
+            if is_bookkeeping(key) or key in self._usage.attributes or self._history.knows(path):
                 self._item(holder, key, value, path, place.expression, True)
                 continue
             is_data = not isinstance(holder.target, type) and key not in _MODULE_INTERNALS
             action = functools.partial(self._item, holder, key, value, path, place.expression, False)
-            self._when_used((key, "*") if is_data else (key,), action)
+            self._usage.when_used((key, "*") if is_data else (key,), action)
         self.holders.append((holder, holder.read()))
 
-    def _item(self, holder: Holder, key: Any, value: Any, path: str, container: str, may_store: bool) -> None:
+    def _item(
+        self, holder: Holder, key: Any, value: Any, path: str, container: str, may_store: bool, name: str | None = None
+    ) -> None:
         """Once a holder's contents are on record, putting a symbol into it would look like the program's doing."""
         self._history.note(path)
         is_slot = holder.keys is not None and not isinstance(holder.target, type)
@@ -504,17 +463,9 @@ class Watch:
         expression = f"getattr({container}, {known})" if is_slot else f"{container}[{known}]"
         store = functools.partial(holder.set, key) if may_store else None
         is_attribute = isinstance(key, str) and (path.endswith(f".{key}") or path == key)
-        self.visit(value, Place(path, expression, key if is_attribute else None, store))
+        self.visit(value, Place(path, expression, key if is_attribute else name, store))
 
 
 def _is_library(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
     return author_of(file) is not Author.USER if file else is_library_module(module.__name__)
-
-
-def _is_long_and_plain(items: Any) -> bool:
-    return len(items) > _MANY and all(type(item) in (int, float, str, bool) and item == item for item in items)
-
-
-def _array_contents(items: numpy.ndarray) -> tuple[Any, ...]:
-    return items.shape, items.dtype, items.tobytes()

@@ -1,6 +1,7 @@
 """Branches and loops on tensor values: one compilation serves every path."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -232,7 +233,7 @@ def test_branches_need_no_source_but_loops_do():
     assert kcompile.compilations(compiled) == 2
     with pytest.raises(AssertionError, match="not finite"):
         compiled(POSITIVE / 0, torch.arange(4))
-    with pytest.raises(kcompile.CompileError, match="needs the function's source"):
+    with pytest.raises(kcompile.CompileError, match="whose source is at hand"):
         kcompile.compile(namespace["halve"])(POSITIVE)
 
 
@@ -300,18 +301,6 @@ def test_assert_and_raise_keep_their_types(target):
     assert kcompile.compilations(compiled) == 1
 
 
-def shapes_differ(x):
-    return x[0] if x.sum() > 0 else x
-
-
-def variable_differs(x):
-    if x.sum() > 0:
-        y = x.long()
-    else:
-        y = x
-    return y
-
-
 def list_grows(x):
     found = []
     while x.sum() > 1:
@@ -330,29 +319,42 @@ def indexes_a_list(x):
     return [1, 2, 3, 4][int(x[0])] * x
 
 
-def writes_to_a_possible_input(x):
-    y = x if x.sum() > 0 else x * 2
-    y += 1
-    return y
+def changes_dtype(x):
+    while x.sum() > 1:
+        x = (x / 2).double()
+    return x
 
 
 def catches_its_own_error(x):
-    try:
-        assert x.sum() > 0
-    except Exception:
-        return x
-    return -x
+    while x.sum() > 1:
+        try:
+            assert x.min() > 0
+        except Exception:
+            x = x.abs()
+        x = x / 2
+    return x
+
+
+def recurses(x):
+    return x if x.sum() < 1 else recurses(x / 2)
+
+
+def draws_in_a_loop(x):
+    generator = random.Random(0)
+    while x.sum() > 1:
+        x = x * generator.random()
+    return x
 
 
 @pytest.mark.parametrize(
     "program, reason",
     [
-        (shapes_differ, r"shape \[\] on one path"),
-        (variable_differs, "`y` is a int64 tensor"),
+        (changes_dtype, "`x` is a tensor of float32"),
         (list_grows, "length of a list"),
         (tensor_grows, r"`x` is .* shape \[8\]"),
         (indexes_a_list, "comes from a tensor's data"),
-        (writes_to_a_possible_input, "on some paths"),
+        (recurses, "recursion ends only on tensor values"),
+        (draws_in_a_loop, "a generator of Python's"),
         (catches_its_own_error, "could not catch"),
     ],
 )

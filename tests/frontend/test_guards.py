@@ -1,6 +1,7 @@
 """A compiled function is never stale, and does not recompile for what merely changes in size or value."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import math
@@ -98,6 +99,56 @@ def test_what_is_reached_indirectly():
         lambda: setattr(Plain, "extra", 5),
         lambda: setattr(local, "shift", 6),
     )
+
+
+def test_names_and_attributes_that_appear():
+    namespace, table = {"table": torch.ones(5)}, [1] * 100
+    exec("def f(x): return abs(x) * globals().get('k', 1) * getattr(table, 'gain', 1)", namespace)
+    follows(
+        namespace["f"],
+        lambda: namespace.update(abs=torch.sin),
+        lambda: namespace.update(k=3),
+        lambda: setattr(namespace["table"], "gain", 2),
+    )
+    follows(lambda x: x.long() * table[3], lambda: table.__setitem__(3, 1.0))
+
+
+def test_a_cache_keeps_its_object():
+    @functools.cache
+    def settings(size):
+        return types.SimpleNamespace(gain=1, projection=torch.randn(size))
+
+    follows(
+        lambda x: x * settings(5).projection * settings(5).gain,
+        lambda: setattr(settings(5), "gain", 2),
+        settings.cache_clear,
+    )
+
+
+def test_a_replaced_forward_and_new_data():
+    class Decay(torch.nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.data * 0.5
+            return super().forward(x)
+
+    module = Decay(5, 5)
+    twin, compiled = copy.deepcopy(module), kcompile.compile(module)
+    for _ in range(2):
+        torch.testing.assert_close(*(torch.autograd.grad(f(X).square().sum(), f.weight) for f in (compiled, twin)))
+    Decay.forward = lambda self, x: -x
+    torch.testing.assert_close(compiled(X), -X)
+
+
+def test_logs_and_numpy_formulas_do_not_recompile():
+    def step(x, losses, metrics):
+        losses.append(x.sum())
+        metrics["size"].append(x.shape.numel())
+        return x / numpy.sqrt(len(x)) * numpy.prod(x.shape)
+
+    compiled, losses, metrics = kcompile.compile(step), [], {"size": []}
+    for size in range(2, 7):
+        torch.testing.assert_close(compiled(torch.ones(size), losses, metrics), torch.ones(size) * size**0.5)
+    assert losses == metrics["size"] == [2, 3, 4, 5, 6] and kcompile.compilations(compiled) == 2
 
 
 def test_float_arithmetic_keeps_pythons_order():

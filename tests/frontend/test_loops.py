@@ -1,0 +1,74 @@
+"""The ways in which people write a loop whose length changes: each stays one loop."""
+
+import numpy
+import pytest
+import torch
+from differential import assert_same
+
+import kcompile
+
+
+def zipped(rows):
+    state = torch.zeros(2)
+    for count, (row, pair) in enumerate(zip(rows, rows.flip(0).t().unbind(1), strict=True), start=1):
+        state = state + (row * pair - state) / count
+    return state
+
+
+def comprehensions(rows):
+    discounted = sum(rows[step] * 0.9**step for step in range(len(rows)))
+    return torch.stack([rows[step] * step for step in range(len(rows))]) + discounted
+
+
+def reads_its_last_state(rows):
+    states = [rows[0]]
+    for row in rows:
+        states.append((states[-1] + row).tanh())
+    return torch.stack(states[::-1]), states[-1], len(states)
+
+
+def stops_early(rows):
+    state, norms = rows[0].clone(), []
+    for row in rows:
+        state += row.abs()
+        norms.append(state.sum())
+        if state.sum() > 6:
+            break
+    return torch.stack(norms)
+
+
+def counts_by_hand(rows):
+    step, state = 0, rows[0]
+    while step < len(rows):
+        state, step = (state + rows[step]).sin(), step + 1
+    return state
+
+
+def writes_through_an_outer_view(rows):
+    field = rows.clone()
+    inner = field[1:-1]
+    for _ in range(len(rows)):
+        inner += 0.1 * (field[2:] + field[:-2] - 2 * inner)
+    return field
+
+
+@pytest.mark.parametrize(
+    "program",
+    [zipped, comprehensions, reads_its_last_state, stops_early, counts_by_hand, writes_through_an_outer_view],
+)
+def test_a_changing_length_compiles_twice(program):
+    compiled = kcompile.compile(program, strict=True)
+    assert_same(program, compiled, torch.randn(4, 2), target="cpu")
+    for length in (7, 30, 6):
+        assert_same(program, compiled, torch.randn(length, 2).double().requires_grad_(), target="cpu", grad=True)
+    assert kcompile.compilations(compiled) == 2
+
+
+def test_a_generator_made_inside_is_drawn_from_at_each_step():
+    def jitter(x):
+        generator = numpy.random.RandomState(0)
+        for _ in range(20):
+            x = x + generator.rand()
+        return x
+
+    assert_same(jitter, kcompile.compile(jitter), torch.zeros(2), target="cpu")
