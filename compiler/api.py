@@ -35,7 +35,7 @@ def front_end() -> Any:
 class Compiled:
     """A function with its variants: one for each kind of call that it has seen."""
 
-    __slots__ = ("options", "variants", "history", "__dict__", "__weakref__")  # the dict is for the user's attributes
+    __slots__ = ("options", "variants", "history", "continuations", "__dict__", "__weakref__")
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -43,6 +43,7 @@ class Compiled:
         self.options = options
         self.variants: tuple[Callable[..., Any], ...] = ()
         self.history = History()
+        self.continuations: list[Compiled] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for variant in self.variants:
@@ -62,12 +63,22 @@ class Compiled:
                 if result is not _MISS:
                     return result
             self._check_variant_count()
-            variant = variants.compile_variant(self.__wrapped__, args, kwargs, self.history, self.options)
+            variant = variants.compile_variant(self, args, kwargs)
             self.variants = (variant, *self.variants)
             result = variant(args, kwargs, _MISS)
         if result is _MISS:
             raise CompileError(message("the function's arguments or globals changed while it was being compiled"))
         return result
+
+    def continuation(self) -> Compiled:
+        """The same function, for a variant that calls it again with numbers that it has read from data."""
+        self.continuations.append(Compiled(self.__wrapped__, self.options))
+        return self.continuations[-1]
+
+    @property
+    def compilations(self) -> int:
+        """A variant and the first of its continuation are compiled by one call, and count as one."""
+        return len(self.variants) + sum(max(rest.compilations - 1, 0) for rest in self.continuations)
 
     def _check_variant_count(self) -> None:
         if len(self.variants) >= limits.VARIANTS:
@@ -189,7 +200,7 @@ def unwrapped(function: Any) -> tuple[Compiled, tuple[Any, ...]]:
 
 def compilations(function: Any) -> int:
     """How many times the function has been compiled."""
-    return len(unwrapped(function)[0].variants)
+    return unwrapped(function)[0].compilations
 
 
 def check() -> None:

@@ -199,6 +199,7 @@ def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     """On fake tensors torch leaves out the range check. A lookup brings it back, and fuses."""
     if tensor.dtype != torch.int64 or tensor.numel() == 0:
         return function(tensor, num_classes)
+    num_classes = num_classes.item() if isinstance(num_classes, Tensor) else num_classes
     count = tensor.max().item() + 1 if private.guard_or_false(num_classes == -1) else num_classes
     classes = torch.arange(count, device=tensor.device)
     return (classes.index_select(0, tensor.reshape(-1)).reshape(*tensor.shape, 1) == classes).long()

@@ -147,7 +147,7 @@ def gradients(
         except private.GuardOnDataDependentSymNode as error:
             raise CompileError(
                 message("this derivative asks for a value from a tensor's data", line_of(error))
-            ) from None
+            ) from error
     return spread(found, wanted)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import MethodType
@@ -19,7 +20,7 @@ from kcompile.errors import CompileError, Error, Line, message
 from kcompile.frontend import names, private, sourceless
 from kcompile.frontend.blocks import Block
 from kcompile.frontend.devices import Target
-from kcompile.frontend.forks import Fork, Undecided
+from kcompile.frontend.forks import KNOWN, Fork, Read, Undecided
 from kcompile.frontend.generated import Place
 from kcompile.frontend.graph import Control, Require
 from kcompile.frontend.history import History
@@ -42,7 +43,7 @@ class Captured:
     results: Results
     symbols: list[Any]  # the stage's arguments after the tensors
     after: list[str]  # the lines that follow the run
-    is_test: bool  # it gives the condition of a fork, and changes nothing
+    is_test: bool  # see `forks`
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,15 @@ class _TooManyPaths(Exception):
 
 def capture(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], history: History, target: Target
-) -> Captured | Fork[Captured]:
+) -> Captured | Fork | Read:
     assumed_at: set[Line | None] = set()
 
     def tree(plan: _Plan, path: tuple[bool, ...], paths: itertools.count[int]) -> Any:
         attempt = _Attempt(function, history, target, plan, path)
         captured = attempt.run(args, kwargs)
         assumed_at.update(attempt.session.assumed_at)
+        if attempt.unread is not None:
+            return Read(captured, tuple(attempt.recorder.unknown.values()), attempt.unread)
         if not captured.is_test:
             return captured
         if next(paths) > limits.PATHS or len(path) == limits.FORKS:
@@ -109,6 +112,7 @@ class _Attempt:
         self, function: Callable[..., Any], history: History, target: Target, plan: _Plan, path: tuple[bool, ...]
     ) -> None:
         self.function, self.target, self.plan, self.path = function, target, plan, path
+        self.unread: BaseException | None = None  # what went wrong for want of the numbers that a `Read` gives
         with private.without_modes():
             self.recorder = Recorder()
         self.inputs = Inputs(self.recorder, history, target, plan.is_dynamic, plan.shared)
@@ -158,7 +162,10 @@ class _Attempt:
         self._visit_call(args, kwargs)
         args = [self.inputs.lift(item) if _is_real(item) else item for item in args]
         kwargs = {key: self.inputs.lift(item) if _is_real(item) else item for key, item in kwargs.items()}
-        function = self.function
+        function, known = self.function, kwargs.get(KNOWN, ())
+        for place, number in itertools.chain.from_iterable(zip(*read, strict=True) for read in known):
+            self.recorder.given[place].append(number)
+        may_read, kwargs = len(known) < limits.FORKS, {key: item for key, item in kwargs.items() if key != KNOWN}
 
         def call() -> Any:
             return function(*args, **kwargs)
@@ -168,8 +175,10 @@ class _Attempt:
             with observed(self.watch.on_call):
                 returned, error = sourceless.explore(call) if self.plan.explores else call(), None
         except Undecided as undecided:
-            return self._test(results, undecided.condition)
-        except Exception as caught:
+            return self._test(undecided.condition)
+        except (Exception, Escape) as caught:
+            if may_read and self._wants_numbers(caught):
+                return self._read(caught)
             if not self.path or isinstance(error := self._retreat(caught), Error):
                 raise
             returned = None  # the program's own error, for the calls that take this path
@@ -179,26 +188,47 @@ class _Attempt:
         if torch.is_grad_enabled() != grad_mode:
             after.insert(0, f"torch.set_grad_enabled({not grad_mode})")
         stage, symbols = self._stage(results)
-        self._trace_backward(stage)
+        if failure := self._trace_backward(stage):  # eager would raise it later, and so do we if nothing helps
+            if may_read and self._wants_numbers(failure):
+                return self._read(failure)
+            if self._can_retreat():
+                raise failure
         return Captured(stage, self.inputs, results, symbols, after, is_test=False)
 
-    def _test(self, results: Results, condition: Any) -> Captured:
-        """Of the effects, only those stay that the condition's value may rely on. The path's program has the rest."""
-        effects = self.recorder.root.effects
-        effects[:] = [node for node in effects if isinstance(node.target, (Require, Control)) or node.is_random]
-        after = results.test_lines(condition)
+    def _test(self, answer: Any, before: float = math.inf) -> Captured:
+        """Of the effects, only those stay that the answer may rely on. The program that follows has them all."""
+        root, results = self.recorder.root, Results(self.inputs)
+        relevant = [node for node in root.effects if isinstance(node.target, (Require, Control)) or node.is_random]
+        root.effects = [node for node in relevant if node.order <= before]
+        after = results.test_lines(answer)
         stage, symbols = self._stage(results)
         return Captured(stage, self.inputs, results, symbols, after, is_test=True)
 
-    def _trace_backward(self, stage: Stage) -> None:
+    def _wants_numbers(self, error: BaseException) -> bool:
+        """Whether the error would go away with the values of the integers that the function has taken from data."""
+        cause = error if isinstance(error, private.GuardOnDataDependentSymNode) else error.__cause__
+        if not isinstance(cause, private.GuardOnDataDependentSymNode) or self.session.met_bare_test:
+            return False
+        symbols = self.recorder.symbols
+        wanted = set(filter(symbols.is_unbacked, symbols.roots(cause.cond)))
+        return bool(wanted) and wanted <= set(self.recorder.unknown) and not self.inputs.is_transformed
+
+    def _read(self, error: BaseException) -> Captured:
+        recorder = self.recorder
+        self.unread = self._explained(error)
+        last = max(recorder.root.definitions[symbol].order for symbol in recorder.unknown)
+        return self._test(tuple(map(recorder.symbols.wrap, recorder.unknown)), last)
+
+    def _trace_backward(self, stage: Stage) -> Exception | None:
         if not stage.is_differentiable:
-            return
+            return None
         before = Snapshot([], self.watch.holders)
         with observed(self.watch.on_call):  # a custom Function's backward reads globals too
-            stage.prepare_backward(may_fail=not self._can_retreat())
+            failure = stage.prepare_backward()
         for slot in before.undo()[0]:
             what = f"a hook or a backward method changes {slot}, which a compiled backward pass would not do"
             raise CompileError(message(what, details=["Register the hook outside the compiled function."]))
+        return failure
 
     def _visit_call(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         watch, constant = self.watch, self.watch.source.constant
@@ -251,7 +281,7 @@ class _Attempt:
             raise _Again(replace(plan, is_dynamic=False))
         if session.has_rolled:
             raise _Again(replace(plan, may_roll=False))
-        explained = self._explained(error.__cause__ if isinstance(error, Escape) and error.__cause__ else error)
+        explained = self._explained(error)
         left_by_merging = [
             *session.unbound.values(),
             *(item.storage.spoiled for item in self.recorder.aliases.values()),
@@ -290,6 +320,7 @@ class _Attempt:
 
     def _explained(self, error: BaseException) -> BaseException:
         """Our refusal, where tracing is at fault. The program's own errors are left as eager would raise them."""
+        error = error.__cause__ if isinstance(error, Escape) and error.__cause__ else error
         line = line_of(error)
         if isinstance(error, NameError):
             return self.session.unbound.get(self.session.variable_in(error) or "", error)

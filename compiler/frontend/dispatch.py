@@ -161,10 +161,13 @@ class Dispatch(private.TorchDispatchMode):
         node = self.recorder.emit(op, self.recorder.values(args), self.recorder.values(kwargs), metas, fresh & produced)
         if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
             self.recorder.scope.effects.append(node)
+        self.recorder.note_integers(node)
         values = iter(node.results)
 
         def owned(item: Any) -> Any:
             value = next(values, None)
+            if self.recorder.known and (known := self.recorder.as_known(value)) is not value:
+                return self.recorder.holding(known) if isinstance(known, Value) else known
             if isinstance(item, Tensor):
                 item = self.recorder.fake(Meta.of(item)) if any(item is operand for operand in operands) else item
                 self.recorder.own(item, value)  # type: ignore[arg-type]

@@ -1,16 +1,22 @@
-"""Branches whose arms cannot be merged: one returns None, say, or prints, or picks another function.
+"""What is done when one program cannot serve every call: a first program finds out which to run.
 
-The function is then traced once for each path through them, and once up to each of their tests. A call runs a test's
-program, and then the program of the path that it has chosen, from the start. Tests change nothing.
+That program, a test, is the function up to the point in question. It changes nothing, and the program that it leads to
+starts from the beginning.
+
+A `Fork` is a branch whose arms cannot be merged: one returns None, say, or prints, or picks another function. All its
+paths are compiled at once. A `Read` is a size or an integer from data that Python or torch must look at while tracing.
+The rest is compiled when the value is known, and takes it like an argument.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
-Program = TypeVar("Program")
+if TYPE_CHECKING:
+    from kcompile.frontend.capture import Captured
+
+KNOWN = ".known"  # the keyword argument that holds what each `Read` so far has given
 
 
 class Undecided(BaseException):
@@ -21,28 +27,18 @@ class Undecided(BaseException):
 
 
 @dataclass(frozen=True)
-class Fork(Generic[Program]):
-    test: Program
-    then: Program | Fork[Program]
-    otherwise: Program | Fork[Program]
+class Fork:
+    test: Captured
+    then: Captured | Fork | Read
+    otherwise: Captured | Fork | Read
 
 
-def programs(tree: Program | Fork[Program]) -> Iterator[Program]:
-    if isinstance(tree, Fork):
-        for part in (tree.test, tree.then, tree.otherwise):
-            yield from programs(part)
-    else:
-        yield tree
+@dataclass(frozen=True)
+class Read:
+    test: Captured
+    places: tuple[str, ...]  # for each number that it gives, the line that takes it from data
+    refusal: BaseException  # for when there is no data to read
 
 
-def joined(tree: Program | Fork[Program], build: Callable[[Program], Callable[..., Any]]) -> Callable[..., Any]:
-    """One variant from those that `build` makes of the programs."""
-    if not isinstance(tree, Fork):
-        return build(tree)
-    test, then, otherwise = build(tree.test), joined(tree.then, build), joined(tree.otherwise, build)
-
-    def variant(args: tuple[Any, ...], kwargs: dict[str, Any], miss: Any) -> Any:
-        holds = test(args, kwargs, miss)
-        return miss if holds is miss else (then if holds else otherwise)(args, kwargs, miss)
-
-    return variant
+def knowing(places: tuple[str, ...], kwargs: dict[str, Any], numbers: tuple[int, ...]) -> dict[str, Any]:
+    return kwargs | {KNOWN: (*kwargs.get(KNOWN, ()), (places, numbers))}

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -70,6 +72,9 @@ class Recorder:
         self.lift: Callable[[Tensor], Tensor] | None = None  # makes a real tensor an input of the root
         self.whole_storages: set[Storage] = set()  # inputs that are all the memory of some real tensors
         self.retakes_views = False  # a view enters a branch or loop as the tensor that it is a view of
+        self.given: dict[str, list[Any]] = defaultdict(list)  # by line, the next integers that it will take from data
+        self.known: dict[Any, Any] = {}  # the symbols of those that were given, with their values
+        self.unknown: dict[Any, str] = {}  # and of the others, with their lines
         self.fixed_line: Line | None = None
         self.differentiating = False
         self.count = self.draws = 0  # of nodes, and of those that are random
@@ -335,6 +340,29 @@ class Recorder:
     def assume(self, condition: torch.SymBool) -> None:
         target = Require(RuntimeError, "a size or number that comes from data does not fit this operation", True)
         self.scope.effects.append(self.emit(target, (condition,), {}, []))
+
+    def note_integers(self, node: Node) -> None:
+        """Gives the symbols that an op of the function itself binds their values, where a test has read them."""
+        if self.scope is not self.root or self.root.closed:
+            return
+        for symbol in sorted((item for item in node.binds if item.is_integer), key=lambda s: (len(s.name), s.name)):
+            if not self.given[place := repr(node.line)]:
+                self.unknown[symbol] = place
+                continue
+            value = self.given[place].pop(0)
+            self.known[symbol] = value = int(value) if 0 <= value < 2 else value  # these broadcast differently
+            self.assume(self.symbols.wrap(symbol) == value)
+
+    def as_known(self, item: Any) -> Any:
+        """An op's result, a value or a number, with the known integers in place of their symbols."""
+        if isinstance(item, torch.SymBool) and len(found := symbols_in([item]) & self.known.keys()) == 1:
+            return self.known[found.pop()] == 1  # torch spells a bool from data as `symbol == 1`
+        if not isinstance(item, Value):
+            return self.known.get(item.node.expr, item) if isinstance(item, torch.SymInt) else item
+        shape = [self.as_known(size) for size in item.meta.shape]
+        if all(map(operator.is_, shape, item.meta.shape)):
+            return item
+        return self._emit_one(aten.view.default, (item, shape), item.meta.reshaped(shape))
 
     def bound(self, number: Any) -> Any:
         """A new symbol for a number that is known not to be negative."""

@@ -59,17 +59,16 @@ class Stage:
 
     # ---- compiling
 
-    def prepare_backward(self, may_fail: bool = True) -> None:
-        """Decides what to save. A backward pass that cannot be traced raises when it is run, as in eager."""
+    def prepare_backward(self) -> Exception | None:
+        """Decides what to save. A backward pass that cannot be traced raises when it is run; this gives its error."""
         if self.is_differentiable:
             try:
                 derivative = self._derivative(self.on_tape_mask, create_graph=False)
-            except Exception:
-                if not may_fail:
-                    raise
-            else:
-                with unobserved():
-                    self._partition(derivative)
+            except Exception as error:
+                return error
+            with unobserved():
+                self._partition(derivative)
+        return None
 
     def _partition(self, derivative: _Derivative) -> None:
         from kcompile.frontend.partition import saved_values  # it imports networkx, which inference can do without

@@ -7,17 +7,21 @@ from typing import Any
 
 import torch
 
+from kcompile.api import Compiled
 from kcompile.errors import CompileError, message
-from kcompile.frontend import forks, private
+from kcompile.frontend import private
 from kcompile.frontend.capture import Captured, capture
 from kcompile.frontend.devices import Target
 from kcompile.frontend.executables import Executable
+from kcompile.frontend.forks import KNOWN, Fork, Read, knowing
 from kcompile.frontend.generated import tuple_of
 from kcompile.frontend.graph import leaves
-from kcompile.frontend.history import History
+from kcompile.frontend.history import History, number_key
+from kcompile.frontend.inputs import Lifted
 from kcompile.frontend.intercept import LOCK
 from kcompile.frontend.overlap import overlapping, overlaps_itself
 from kcompile.frontend.recorder import current
+from kcompile.frontend.stages import Stage
 from kcompile.frontend.symbols import Printer
 from kcompile.options import Options
 from kcompile.specs import Spec
@@ -31,32 +35,64 @@ def is_being_traced() -> bool:
     return current() is not None
 
 
-def compile_variant(
-    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, options: Options
-) -> Function:
+def compile_variant(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
     """A function of `(args, kwargs, MISS)`. It returns `MISS`, having done nothing, unless the guards hold."""
     if private.forward_ad_level() >= 0:
         raise CompileError(message("forward-mode differentiation cannot pass through a compiled function"))
-    tree = capture(function, args, kwargs, history, Target(options))
-    if any(item.real is None for captured in forks.programs(tree) for item in captured.inputs.lifted):
-        raise CompileError(message("a spec has no data to run on", details=["Specs are for emit and explain."]))
-    return forks.joined(tree, _build)
+    tree = capture(compiled.__wrapped__, args, kwargs, compiled.history, Target(compiled.options))
+    return _variant(tree, compiled, len(kwargs.get(KNOWN, ())))
+
+
+def _variant(tree: Captured | Fork | Read, compiled: Compiled, reads: int) -> Function:
+    if isinstance(tree, Captured):
+        return _build(tree)
+    test = _build(tree.test)
+    if isinstance(tree, Fork):
+        then, otherwise = (_variant(arm, compiled, reads) for arm in (tree.then, tree.otherwise))
+
+        def fork(args: tuple[Any, ...], kwargs: dict[str, Any], miss: Any) -> Any:
+            holds = test(args, kwargs, miss)
+            return miss if holds is miss else (then if holds else otherwise)(args, kwargs, miss)
+
+        return fork
+    rest, places = compiled.continuation(), tree.places
+    for path in (f"{KNOWN}[{reads}][1][{position}]" for position in range(len(places))):
+        rest.history.presume(number_key(path, int), path)
+
+    def read(args: tuple[Any, ...], kwargs: dict[str, Any], miss: Any) -> Any:
+        numbers = test(args, kwargs, miss)
+        return miss if numbers is miss else rest(*args, **knowing(places, kwargs, numbers))
+
+    return read
 
 
 def executables_of(
     function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
-) -> list[Executable]:
-    """The forward programs of a call, each followed by its backward program if it has one. Nothing is run."""
+) -> Iterator[Executable]:
+    """The forward programs of a call, each followed by its backward program if it has one."""
     stands_in = all(
         item.device is None if isinstance(item, Spec) else getattr(item, "is_cpu", True)
         for item in leaves((args, kwargs))
     )
-    found = []
-    for captured in forks.programs(capture(function, args, kwargs, History(), Target(options, stands_in))):
-        found.append((stage := captured.stage).forward)
+    pending = [capture(function, args, kwargs, History(), Target(options, stands_in))]
+    is_forked = isinstance(pending[0], Fork)
+    while pending:
+        tree = pending.pop()
+        stage = (tree if isinstance(tree, Captured) else tree.test).stage
+        yield stage.forward
         if stage.is_differentiable:
-            found.append(stage.backward(stage.on_tape_mask, (False,) * sum(stage.on_tape_mask))[0])
-    return found
+            yield stage.backward(stage.on_tape_mask, (False,) * sum(stage.on_tape_mask))[0]
+        if isinstance(tree, Fork):
+            pending += [tree.otherwise, tree.then]
+        elif isinstance(tree, Read):
+            if is_forked or not all(_is_at_hand(item, stage) for item in tree.test.inputs.lifted):
+                raise tree.refusal
+            numbers = _build(tree.test)(args, kwargs, None)
+            yield from executables_of(function, args, knowing(tree.places, kwargs, numbers), options)
+
+
+def _is_at_hand(item: Lifted, stage: Stage) -> bool:
+    return item.real is not None and item.real.device == stage.placement.real(item.entry.value.meta.device)
 
 
 def _autocast_state() -> list[Any]:
@@ -65,6 +101,8 @@ def _autocast_state() -> list[Any]:
 
 def _build(captured: Captured) -> Function:
     inputs, source = captured.inputs, captured.inputs.watch.source
+    if any(item.real is None for item in inputs.lifted):
+        raise CompileError(message("a spec has no data to run on", details=["Specs are for emit and explain."]))
     if not inputs.is_transformed:
         _ = captured.stage.forward.run  # decompositions can add guards
     captured.stage.assumed = inputs.recorder.symbols.conditions()

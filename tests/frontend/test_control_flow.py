@@ -315,8 +315,8 @@ def tensor_grows(x):
     return x
 
 
-def indexes_a_list(x):
-    return [1, 2, 3, 4][int(x[0])] * x
+def formats_a_float(x):
+    return f"{x.sum().item():.1f}"
 
 
 def changes_dtype(x):
@@ -352,7 +352,7 @@ def draws_in_a_loop(x):
         (changes_dtype, "`x` is a tensor of float32"),
         (list_grows, "length of a list"),
         (tensor_grows, r"`x` is .* shape \[8\]"),
-        (indexes_a_list, "comes from a tensor's data"),
+        (formats_a_float, "comes from a tensor's data"),
         (recurses, "recursion ends only on tensor values"),
         (draws_in_a_loop, "a generator of Python's"),
         (catches_its_own_error, "could not catch"),

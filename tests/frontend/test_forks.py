@@ -1,4 +1,4 @@
-"""Branches whose arms cannot be merged still compile once, with a program for each path."""
+"""Branches whose arms cannot be merged, and integers from data that tracing has to look at."""
 
 import pytest
 import torch
@@ -83,3 +83,27 @@ def test_only_the_path_taken_prints_or_fails(capsys):
     with pytest.raises(RuntimeError, match="size"):
         compiled(SAMPLES[1])
     assert capsys.readouterr().out == "the sum is -1.50, from -0.5\n"
+
+
+def test_torch_looks_at_a_size_from_data(target):
+    def summarise(x):
+        chosen = x[x > 0]
+        return chosen.roll(1) * chosen.diff().sum()
+
+    compiled = kcompile.compile(summarise, target=target)
+    for count in (4, 2, 5, 1, 0):
+        x = (count - torch.arange(6.0)).requires_grad_()
+        assert_same(summarise, compiled, x, target=target, grad=True)
+    assert kcompile.compilations(compiled) == 3
+
+
+def test_data_picks_from_a_list():
+    def route(x):
+        return (torch.sin, torch.cos, torch.tanh)[x.argmax()](x)
+
+    compiled = kcompile.compile(route)
+    for x in SAMPLES:
+        assert_same(route, compiled, x, target="cpu")
+    assert len(kcompile.explain(compiled, SAMPLES[0]).kernels) >= 2
+    with pytest.raises(kcompile.CompileError, match="comes from a tensor's data"):
+        kcompile.explain(compiled, kcompile.spec("f32[3]"))
