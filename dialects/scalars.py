@@ -81,6 +81,11 @@ class AccessOp(IndexedOp):
         return type_of(self.operands[0])
 
     @property
+    def is_indirect(self) -> bool:
+        """Whether data says where it goes: a gather or a scatter."""
+        return any(isinstance(index.owner, BoundOp) for index in self.indices)
+
+    @property
     def offset(self) -> Size:
         return _offset(self.accessed, self.sizes)
 

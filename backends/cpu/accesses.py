@@ -82,13 +82,15 @@ class Accesses(Frame):
         return Place(pointer, dtype, self.expression(op, offset, first_lane=True), step)
 
     def address(self, place: Place, mask: Value | None) -> str:
-        """Of a single element."""
+        """Of a single element, or of lanes that share one mask."""
         address = self.element(place.pointer, place.dtype, place.offset)
         return address if mask is None else self.register(f"select {self.any(mask)}, ptr {address}, ptr {self.nowhere}")
 
     def read(self, place: Place, mask: Value | None) -> Value:
         if place.step == 0:
             return self.load(self.address(place, mask), place.dtype)
+        if place.step == 1 and mask is not None and mask.lanes == 1:
+            return self.load_lanes(self.address(place, mask), place.dtype, self.lanes, self.live)
         mask = self.both(mask, self.live)
         if place.step is None:
             return self.gather(place, mask)
@@ -233,7 +235,9 @@ class Accesses(Frame):
             self.store(total, address)
             return
         assert place.step == 1
-        address, lanes = self.address(place, None), max(self.lanes, value.lanes)
+        # Before AVX-512, AMD takes some forty cycles over a masked store.
+        of_all, mask = (mask, None) if mask is not None and mask.lanes == 1 else (None, mask)
+        address, lanes = self.address(place, of_all), max(self.lanes, value.lanes)
         if combiner != "set":
             value = self.combine(combiner, self.load_lanes(address, place.dtype, lanes, mask), value)
         value = self.splat(value, lanes)
@@ -285,16 +289,16 @@ class Accesses(Frame):
         lanes, spilled = self.lanes, []
         for row in rows:
             addresses = self.spill_addresses(row[0][1].place, row[0][1].mask)
-            values = [self.spilled(self.splat(store.value, lanes)) for _, store in row]
+            values = [self.spilled(store.value) if store.value.lanes > 1 else None for _, store in row]
             spilled.append((addresses, values, row))
-        together = min(lanes, 4 if sum(map(len, rows)) <= 3 else 1)
+        together = min(lanes, {1: 8, 2: 4, 3: 4}.get(sum(map(len, rows)), 1))
         with self.loop(constant(0), constant(lanes), together) as start:
             for lane in (self.apply("add", start, extra) for extra in range(together)):
                 for addresses, values, row in spilled:
                     address = self.spilled_address(addresses, lane)
                     for (distance, store), memory in zip(row, values, strict=True):
                         dtype = store.value.dtype
-                        value = self.load(self.element(memory, dtype, lane), dtype)
+                        value = store.value if memory is None else self.load(self.element(memory, dtype, lane), dtype)
                         place = Place(address, store.place.dtype, constant(distance), 0)
                         self.write(Store(place, value, None, store.combiner))
 

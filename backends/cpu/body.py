@@ -25,6 +25,7 @@ from kcompile.host.kernels import captured
 _LONGEST_F32_SUM = 32
 # Of an edge's two ends, one is often sorted. More scatters than that go to computed places.
 _MOST_ROWS_WITH_RUNS = 2
+_STRANDS, _LONGEST_STRAND, _LEAST_STRANDED = 4, 24, 4096
 
 
 @dataclass
@@ -34,6 +35,17 @@ class _Piece:
     loop: loops.LoopOp
     before: BasicBlock
     totals: dict[tuple[object, int], Variable] = field(default_factory=dict)
+
+
+def _may_wait_on_itself(loop: loops.ForOp) -> bool:
+    """Whether it is a short scalar scatter, in which a sorted index makes each update wait for the one before."""
+    ops = list(loop.body.block.ops)
+    if marks.lanes(loop) > 1 or not isinstance(loop.parent_op(), loops.NestOp) or len(ops) > _LONGEST_STRAND:
+        return False
+    scatters = [op for op in ops if isinstance(op, loops.UpdateOp) and op.is_indirect]
+    is_straight = not any(op.regions or isinstance(op, loops.ScanOp) for op in ops)
+    is_long = not sizes.non_negative(_LEAST_STRANDED - loop.extent)
+    return is_straight and is_long and any(map(is_loaded, scatters)) and all(op.combiner != "set" for op in scatters)
 
 
 class Body(Straight):
@@ -250,8 +262,21 @@ class Body(Straight):
             dtype = DType.F64 if dtype is DType.F32 and combiner in ("add", "mul") else dtype
             self.scans[scan] = self.variable(constant(primitives.identity(combiner, dtype), dtype, self.lanes))
         with self.ranges(op) as (start, stop):
+            if self.lanes == 1 and _may_wait_on_itself(op):
+                start = self.in_strands(op, start, stop)
             for piece in self.run(op, start, stop):
                 self.flush(piece)
+
+    def in_strands(self, loop: loops.ForOp, start: Value, stop: Value) -> Value:
+        """Takes iterations from several parts of the range in turn. Returns where the few that are left start."""
+        length = self.binary("udiv", self.apply("sub", stop, start), _STRANDS)
+        self.pieces.append(_Piece(loop, self.block))
+        with self.loop(start, self.apply("add", start, length)) as position:
+            for strand in range(_STRANDS):
+                self.values[loop.variable] = self.apply("add", position, self.apply("mul", length, strand))
+                self.emit(loop.body.block)
+        self.flush(self.pieces.pop())
+        return self.apply("add", start, self.apply("mul", length, _STRANDS))
 
     @contextlib.contextmanager
     def ranges(self, loop: loops.ForOp) -> Iterator[tuple[Value, Value]]:

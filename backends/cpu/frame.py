@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from xdsl.ir import Operation, SSAValue
 
-from kcompile.backends.cpu import halves, machine, marks
+from kcompile.backends.cpu import machine, marks
+from kcompile.backends.cpu.arithmetic import ProcessorArithmetic
 from kcompile.backends.llvm.arithmetic import Arithmetic
 from kcompile.backends.llvm.function import BasicBlock, Module, Value, constant, spell_type, stored
 from kcompile.dialects import sizes
@@ -27,13 +28,12 @@ def is_threaded(kernel: Kernel) -> bool:
     return bool(machine.openmp()) and not (isinstance(most, int) and most <= 1)
 
 
-class Frame(Arithmetic):
+class Frame(ProcessorArithmetic):
     """The function that each thread of the team runs."""
 
     def __init__(self, module: Module, kernel: Kernel, processor: machine.Processor) -> None:
-        super().__init__(module)
+        super().__init__(module, processor)
         self.kernel = kernel
-        self.processor = processor
         self.is_threaded = is_threaded(kernel)
         self.sites = {op: number for number, op in enumerate(kernel.sites, start=1)}
         self.pointers: dict[SSAValue, str] = {tensor: f"%t{number}" for number, tensor in enumerate(kernel.tensors)}
@@ -50,7 +50,7 @@ class Frame(Arithmetic):
         self.abandon = self.new_block("abandon")
         """Where a thread goes after a failed check."""
         self.abandon.terminator = "ret void"
-        self.nowhere = self.allocate("[32 x i64]")
+        self.nowhere = self.allocate("[64 x i64]")
         """What a masked access touches instead."""
 
     def slot(self, number: int) -> str:
@@ -76,19 +76,10 @@ class Frame(Arithmetic):
     def store(self, value: Value, address: str) -> None:
         self.do(f"store {self.cast(value, stored(value.dtype))}, ptr {address}, align {value.dtype.itemsize}")
 
-    def _widen_half(self, value: Value) -> Value:
-        is_native = value.dtype is DType.BF16 or halves.are_native(self.processor.features)
-        return super()._widen_half(value) if is_native else halves.widen(self, value)
-
-    def _round_to_half(self, value: Value, dtype: DType) -> Value:
-        is_native = dtype is DType.BF16 or halves.are_native(self.processor.features)
-        return super()._round_to_half(value, dtype) if is_native else halves.narrow(self, value)
-
     def fail_if(self, bad: Value, site: Operation, first: Value, second: Value) -> None:
         """Records the first lane that is bad, unless another thread was quicker, and gives up the present work."""
         failed, record, fine = self.new_block("failed"), self.new_block("record"), self.new_block("fine")
-        weights = '!prof !{!"branch_weights", i32 1, i32 1000000}'
-        self.finish(f"br {self.any(bad)}, label %{failed.label}, label %{fine.label}, {weights}")
+        self.branch(self.any(bad), failed, fine, is_rare=True)
         self.block = failed
         claim = self.register(f"cmpxchg ptr {self.slot(SITE)}, i64 0, i64 {self.sites[site]} monotonic monotonic")
         self.branch(self.value(f"extractvalue {{i64, i1}} {claim}, 1", DType.BOOL), record, self.abandon)

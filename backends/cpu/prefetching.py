@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-# Measured on rows of 256 bytes from a 50 MB table: 16 to 24 iterations ahead are best.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -27,6 +26,7 @@ from kcompile.nests.scalars import (
     walk,
 )
 
+# Measured on rows of 256 bytes from a 50 MB table: 16 to 24 iterations ahead are best.
 _DISTANCE = 20
 _ROWS_AHEAD_BYTES = 8192
 _STREAM_AHEAD, _COLUMN_AHEAD = 4096, 512
@@ -41,10 +41,20 @@ class _Ahead(Rewrite):
     """The same address in a later iteration, which raises nothing: that iteration will."""
 
     def _rebuild(self, node: Node) -> Node:
-        if isinstance(node, Bound) and node.mode != "given":
+        if isinstance(node, Bound):
             at = build.bound(self(node.value), node.size, "clamp")
             return at.bound if isinstance(at, Coordinate) else build.index(at)
         return super()._rebuild(node)
+
+
+def _further(read: Read, elements: sizes.Size) -> Iterator[Read]:
+    """So much further on in memory. A prefetch may point anywhere, so one coordinate can take the whole distance."""
+    strides, at = type_of(read.tensor).strides, list(read.coordinates)
+    if 1 in strides:
+        at[strides.index(1)] += elements
+        ahead = build.read(read.tensor, at)
+        assert isinstance(ahead, Read)
+        yield ahead
 
 
 class Prefetcher:
@@ -55,6 +65,7 @@ class Prefetcher:
         for update in nest.updates:
             for depth, loop in enumerate(update.loops):
                 self.inside.setdefault(loop, set()).update(update.loops[depth + 1 :])
+        self.rows_asked_for: set[Read] = set()
         self.has_rows = len(self.loops) > 1 or any(isinstance(node, Fold) for node in nest.nodes())
 
     def __call__(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
@@ -67,7 +78,9 @@ class Prefetcher:
         nodes = walk(*roots)
         if self.inside.get(variable) or any(isinstance(node, Fold) for node in nodes):
             return
-        for read in {node.tensor: node for node in nodes if isinstance(node, Read) and variable in node.free}.values():
+        reads = [node for node in reversed(nodes) if isinstance(node, Read) and variable in node.free]
+        # One read for each tensor, and if possible one without a mask: the others may point at no page at all.
+        for read in {read.tensor: read for read in sorted(reads, key=lambda read: read.mask is TRUE)}.values():
             type = type_of(read.tensor)
             if self.bytes_of(type) < 4 * _SMALLEST_TENSOR or bounds_in(*read.coordinates):
                 continue
@@ -75,8 +88,7 @@ class Prefetcher:
             # Down a column, each iteration is in a stream of its own.
             for loop, distance in ((variable, _STREAM_AHEAD), *((loop, _COLUMN_AHEAD) for loop in self.inside)):
                 if sizes.slope(offset, loop) == 1:
-                    ahead = Rewrite({loop: loop + distance // type.dtype.itemsize})(read)
-                    yield from [ahead] if isinstance(ahead, Read) else []
+                    yield from _further(read, distance // type.dtype.itemsize)
                     break
 
     def bytes_of(self, type: TensorType) -> float:
@@ -93,9 +105,10 @@ class Prefetcher:
             is_own = outer and read.free <= {*self.inside, variable} and read.operands == (TRUE,)
             if is_own and is_large and sizes.slope(offset, variable) == 1:
                 row_bytes = sizes.estimate(variable.extent, self.hints) * type.dtype.itemsize
-                ahead = Rewrite({outer[-1]: outer[-1] + max(_ROWS_AHEAD_BYTES // max(row_bytes, 1), 1)})(read)
-                if isinstance(ahead, Read) and row_bytes <= _SMALLEST_TENSOR // 4:
-                    yield ahead
+                step = sizes.slope(offset, outer[-1])
+                if step is not None and row_bytes <= _SMALLEST_TENSOR // 4 and read not in self.rows_asked_for:
+                    self.rows_asked_for.add(read)
+                    yield from _further(read, step * max(_ROWS_AHEAD_BYTES // max(row_bytes, 1), 1))
 
     def gathered_rows(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         if not self.has_rows:

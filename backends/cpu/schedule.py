@@ -31,7 +31,11 @@ from kcompile.nests.writer import Tuning, write_nest
 
 # Loops this short are always unrolled; up to the second length, if that comes out cheaper.
 _SHORT, _SHORTISH = 4, 9
+_LONG = 256
+_MOST_JAMMED = 16
 _MOST_UNROLLED_NODES = 1500
+# A border narrower than a vector stays a mask.
+_THINNEST = 8
 _MOST_JAMMED_NODES = 300
 # With this share of its lanes in use, a nest is not tried in other shapes.
 _GOOD_ENOUGH = 0.6
@@ -68,6 +72,7 @@ class ScheduleCpu(ModulePass):
 def _cheapest(nest: Nest, hints: Mapping[str, int], vector_bytes: int) -> tuple[loops.NestOp, float]:
     tried: list[tuple[loops.NestOp, float]] = []
     for shaped in _shapes(nest, hints):
+        transforms.combine_updates(shaped)
         op = _written(shaped, hints)
         cost, speed_up = vectorising.choose_lanes(op, hints, vector_bytes)
         tried.append((op, cost))
@@ -81,15 +86,19 @@ def _cheapest(nest: Nest, hints: Mapping[str, int], vector_bytes: int) -> tuple[
 
 def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     """The ways to shape the loops that are worth costing."""
-    transforms.split_at_masks(nest, thinnest=8)
+    transforms.rewrite_folds(nest, lambda fold: transforms.split_fold(fold, _THINNEST))
+    transforms.split_at_masks(nest, _THINNEST)
     transforms.rewrite_folds(nest, transforms.merged_fold)
     _merge_loops(nest)
     extents = [loop.extent for update in nest.updates for loop in update.loops]
     extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]
     shortish = any(isinstance(extent, int) and _SHORT < extent <= _SHORTISH for extent in extents)
     ways = [(_SHORT, False), *[(_SHORTISH, False)] * shortish]
-    if shortish and any(isinstance(node, Fold) and node.is_ragged for node in nest.nodes()):
-        ways.append((_SHORTISH, True))
+    heads = [loop.extent for update in nest.updates for loop in update.loops[1:-1]]
+    if any(isinstance(extent, int) and extent <= _MOST_JAMMED for extent in heads):
+        if any(isinstance(node, Fold) and node.is_ragged for node in nest.nodes()):
+            # First, since the other shapes look good enough, though they walk the indices once for each head.
+            ways.insert(0, (_MOST_JAMMED, True))
     for longest, jams in ways:
         shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
         _unroll(shaped, longest, jams)
@@ -134,9 +143,15 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
     """With `jams`, the innermost loop stays for the lanes, and the copies of its folds come to share one loop."""
 
     def fold(node: Fold) -> Node | None:
-        extent = node.variable.extent
-        is_short = isinstance(extent, int) and extent <= longest and not node.is_ragged
-        return transforms.unrolled_fold(node) if is_short and extent * len(walk(node)) <= _MOST_UNROLLED_NODES else None  # type: ignore[operator]
+        extent, inside = node.variable.extent, walk(node.value)
+        if (
+            not isinstance(extent, int)
+            or extent > (_SHORT if jams else longest)
+            or node.is_ragged
+            or extent * len(inside) > _MOST_UNROLLED_NODES
+        ):
+            return None
+        return None if _repeats_a_long_fold(node.variable, inside) else transforms.unrolled_fold(node)
 
     transforms.rewrite_folds(nest, fold)
     nodes = nest.nodes()
@@ -151,7 +166,7 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
         chosen[order], copies = [], 1
         for loop in reversed(order[1 : -1 if jams else None]):
             varying = sum(loop in node.free for node in nodes)
-            if isinstance(loop.extent, int) and 0 < loop.extent <= longest:
+            if isinstance(loop.extent, int) and 0 < loop.extent <= longest and not _repeats_a_long_fold(loop, nodes):
                 if copies * loop.extent <= 32 and copies * loop.extent * varying <= _MOST_UNROLLED_NODES:
                     copies *= loop.extent
                     chosen[order].append(loop)
@@ -159,6 +174,17 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
             if overwrites or longest <= _SHORT:
                 break
     transforms.unroll_loops(nest, lambda update, loop: loop in chosen[update.loops])
+
+
+def _repeats_a_long_fold(variable: Var, nodes: list[Node]) -> bool:
+    """Whether unrolling would make copies of a long fold that share no memory, and only compete for registers."""
+    for fold in nodes:
+        if isinstance(fold, Fold) and variable in fold.free and not fold.is_ragged:
+            reads = [node for node in walk(fold.value) if isinstance(node, Read) and fold.variable in node.free]
+            steps = [sizes.slope(type_of(read.tensor).offset(read.coordinates), variable) for read in reads]
+            if sizes.non_negative(fold.variable.extent - _LONG) and not {0, 1} & set(steps):
+                return True
+    return False
 
 
 def _neighbours(nest: Nest) -> Iterator[tuple[Var, Var, list[Update]]]:

@@ -69,10 +69,6 @@ def _updates(op: Operation) -> list[loops.UpdateOp]:
     return [inner for inner in op.walk() if isinstance(inner, loops.UpdateOp)]
 
 
-def _is_scatter(update: loops.UpdateOp) -> bool:
-    return any(isinstance(index.owner, scalars.BoundOp) for index in update.indices)
-
-
 def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
     """Eager sums f32 in cascades; to be as accurate, we sum in f64."""
     sums = {
@@ -84,7 +80,7 @@ def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
         target
         for target, update in sums.items()
         if isinstance(nest.inits[target], float)
-        and (_crowds(update, hints) if _is_scatter(update) else _repeats(update))
+        and (_crowds(update, hints) if update.is_indirect else _repeats(update))
     ]
 
 
@@ -120,7 +116,7 @@ def _meeting(loop: loops.ForOp) -> set[int]:
     for update in _updates(loop):
         slot = Slot(list(update.indices).index(loop.variable)) if loop.variable in update.indices else None
         own = next((dimension for dimension, at in enumerate(update.sizes) if at is slot), None)
-        is_map = update.combiner == "set" and not _is_scatter(update)
+        is_map = update.combiner == "set" and not update.is_indirect
         places.setdefault(update.target.data, set()).add("map" if is_map else own)
     return {target for target, found in places.items() if len(found) > 1 or None in found}
 

@@ -81,8 +81,7 @@ class Straight(Accesses):
     @op.register
     def _(self, op: scalars.PrefetchOp) -> None:
         # One element at a time, a stream would be asked for each line many times over.
-        is_gathered = any(isinstance(index.owner, scalars.BoundOp) for index in op.indices)
-        if self.step(op, op.offset) in ((0, 1) if is_gathered else (1,)):
+        if self.step(op, op.offset) in ((0, 1) if op.is_indirect else (1,)):
             self.prefetch(self.place(op, self.pointers[op.operands[0]], op.accessed.dtype))
 
     def counting(self, bad: Value, mask: Value | None) -> Value:

@@ -20,11 +20,14 @@ _LOOP = 2
 _WHILE_TRIPS = 16
 # For each lane. On Zen 4, a loop that does nothing but gather and scatter runs 1.6 times as fast without lanes.
 _GATHER, _SCATTER = 5.0, 5.5
+# Narrower vectors save less on 64-bit addresses: on Zen 3, assembling a matrix is 1.4 times as fast without lanes.
+_NARROW_SCATTER = 9.0
 # A scalar accumulation waits for the one before it.
 _LATENCY = 6
 # Running a fold for each lane in turn must save more than a little.
 _APART = 1.15
 _MOST_LANES = 64
+_MOST_RAGGED_WEIGHT = 800
 _MOST_ROW_BYTES = 256 << 10
 
 
@@ -130,12 +133,14 @@ class _Chooser:
         inside = list(loop.body.block.walk())
         weight = sum(map(self.scalar, inside))
         inner_loops = [op for op in inside if isinstance(op, loops.LoopOp)]
-        reduces = any(isinstance(op, loops.UpdateOp) and loop.variable not in op.indices for op in inside)
         is_irregular = any(isinstance(op, scalars.BoundOp) and op.parent is loop.body.block for op in inside)
         if is_irregular or loop.limits != (0, loop.extent):
             return lanes
         if isinstance(loop, loops.FoldOp) and loop.extent in (2 * lanes, 4 * lanes) and weight <= 12:
             factor = int(trips) // lanes
+        elif any(op.limits != (0, op.extent) for op in inner_loops):
+            # Each step walks the ragged loop's indices again, which costs more than running out of registers.
+            factor = _power_of_two(min(_MOST_LANES / lanes, _MOST_RAGGED_WEIGHT / weight))
         elif inner_loops:
             keeps = any(isinstance(op, scalars.KeepOp) for op in inside)
             factor = 4 if weight <= 60 and (not keeps or max(map(self.trips, inner_loops)) <= 64) else 1
@@ -143,12 +148,9 @@ class _Chooser:
             factor = 2
         else:
             # Accumulating waits on itself, and so does a long chain of maths: gelu runs 1.5 times as fast with AVX2.
-            waits = reduces or isinstance(loop, loops.FoldOp) or weight >= 16
-            factor = (
-                min(4 if weight <= 48 else 2 if weight <= 120 else 1, _power_of_two(trips // (4 * lanes) + 1) // 2)
-                if waits
-                else 1
-            )
+            # Even a copy gains, by a whole cache line for each prefetch and narrow results packed in pairs.
+            most = _power_of_two(trips // (4 * lanes) + 1) // 2
+            factor = min(4 if weight <= 48 else 2 if weight <= 120 else 1, most)
         while factor > 1 and (lanes * factor > min(trips, _MOST_LANES)):
             factor //= 2
         return lanes * max(factor, 1)
@@ -227,8 +229,7 @@ class _Lanes:
 
     def update(self, op: loops.UpdateOp) -> float:
         step, registers = self.step(op), self.registers(op.value)
-        is_scatter = any(isinstance(index.owner, scalars.BoundOp) for index in op.indices)
-        if op.combiner == "set" and is_scatter and step != 1 and op.parent is not self.loop.body.block:
+        if op.combiner == "set" and op.is_indirect and step != 1 and op.parent is not self.loop.body.block:
             # Lanes would overtake the iterations of the inner loop, and the last must win.
             return math.inf
         assert op.parent is not None
@@ -238,4 +239,6 @@ class _Lanes:
             return 3 * registers + (0 if stays_in_registers else 3 * math.log2(self.lanes))
         if step == 1:
             return self.chooser.scalar(op) * registers
-        return 3 * registers if interleaved(op, beside, step) else _SCATTER * self.lanes
+        if interleaved(op, beside, step):
+            return 3 * registers
+        return (_SCATTER if self.chooser.vector_bytes == 64 else _NARROW_SCATTER) * self.lanes

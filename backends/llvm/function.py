@@ -205,8 +205,9 @@ class Function:
     def jump(self, target: BasicBlock) -> None:
         self.finish(f"br label %{target.label}")
 
-    def branch(self, condition: Value, then: BasicBlock, otherwise: BasicBlock) -> None:
-        self.finish(f"br {condition}, label %{then.label}, label %{otherwise.label}")
+    def branch(self, condition: Value, then: BasicBlock, otherwise: BasicBlock, is_rare: bool = False) -> None:
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000000}' if is_rare else ""
+        self.finish(f"br {condition}, label %{then.label}, label %{otherwise.label}{weights}")
 
     @contextlib.contextmanager
     def at(self, block: BasicBlock) -> Iterator[None]:
@@ -216,9 +217,9 @@ class Function:
         self.block = present
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
         then, after = self.new_block("then"), self.new_block("after")
-        self.branch(condition, then, after)
+        self.branch(condition, then, after, is_rare)
         self.block = then
         yield
         self.jump(after)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
@@ -17,6 +18,7 @@ from kcompile.nests.scalars import FALSE, Apply, Final, Fold, Node, NonNegative,
 # A split may copy a loop's body. Past this many pieces, splitting goes on only while they stay small.
 _MOST_PIECES = 12
 _MOST_SPLITS = 256
+_MOST_FOLD_PIECES = 6
 
 
 def effects(update: Update) -> list[Node]:
@@ -130,7 +132,7 @@ def merged(update: Update, outer: Var, inner: Var) -> tuple[Rewrite, tuple[Var, 
 # ---- Concatenations and borders: a loop whose mask changes at one point is two loops without it. ----
 
 
-def _breakpoint(update: Update, thinnest: int) -> tuple[Var, Size] | None:
+def _breakpoints(update: Update, thinnest: int) -> dict[Var, list[Size]]:
     nodes = walk(*update.roots)
     in_order = {node.variable for node in nodes if isinstance(node, Scan | Fold)}
     masks = [node.mask for node in nodes if isinstance(node, Read)]
@@ -149,12 +151,16 @@ def _breakpoint(update: Update, thinnest: int) -> tuple[Var, Size] | None:
         is_border = is_long and any(isinstance(piece, int) and piece < thinnest for piece in pieces)
         if all(map(sizes.non_negative, pieces)) and not (is_border and loop is update.loops[-1]):
             found.setdefault(loop, {})[point] = None
-    loop = next((loop for loop in update.loops if loop in found), None)
-    if loop is None:
-        return None
-    # Halving keeps the work for a concatenation of many pieces near linear.
-    points = sorted(found[loop], key=lambda point: sizes.estimate(point, {}))
-    return loop, points[len(points) // 2]
+    return {loop: list(found[loop]) for loop in update.loops if loop in found}
+
+
+def _middle(points: Sequence[Size]) -> Size:
+    """Halving keeps the work for a concatenation of many pieces near linear."""
+    return sorted(points, key=lambda point: sizes.estimate(point, {}))[len(points) // 2]
+
+
+def _breakpoint(update: Update, thinnest: int) -> tuple[Var, Size] | None:
+    return next(((loop, _middle(points)) for loop, points in _breakpoints(update, thinnest).items()), None)
 
 
 def split_at_masks(nest: Nest, thinnest: int = 0) -> None:
@@ -226,6 +232,21 @@ def unroll_and_jam(nest: Nest, loop: Var, factor: int) -> None:
     rewrite_nest(nest, pieces)
 
 
+def combine_updates(nest: Nest) -> None:
+    """Makes one of the updates that an iteration accumulates into one element, as unrolling leaves them."""
+    for result in nest.results:
+        if result.combiner == "set" or result.type.dtype.is_half:
+            continue
+        alike: dict[object, list[Update]] = {}
+        for update in result.updates:
+            alike.setdefault((update.loops, update.coordinates, update.mask), []).append(update)
+        combine = functools.partial(build.apply, result.combiner)
+        result.updates = [
+            replace(group[0], value=functools.reduce(combine, (update.value for update in group)))
+            for group in alike.values()
+        ]
+
+
 def rewrite_folds(nest: Nest, change: Callable[[Fold], Node | None]) -> None:
     """Replaces each fold, inner ones first, by `change(fold)` unless that is None."""
     if not any(isinstance(node, Fold) for node in nest.nodes()):
@@ -253,15 +274,34 @@ def merged_fold(fold: Fold) -> Node | None:
     inner = fold.value
     if not isinstance(inner, Fold) or inner.combiner != fold.combiner or fold.is_ragged or inner.is_ragged:
         return None
-    if inner.variable is fold.variable or any(isinstance(node, Fold) for node in walk(inner.value)):
+    both = {fold.variable, inner.variable}
+    if len(both) < 2 or any(isinstance(node, Fold) and node.free & both for node in walk(inner.value)):
         return None
     if not walk_as_one(expressions([Update((), (), inner.value)]), fold.variable, inner.variable):
         return None
     length = inner.variable.extent
-    both = first_variable(fold.variable.extent * length, fold.free)
+    flat = first_variable(fold.variable.extent * length, fold.free)
     return build.fold(
-        fold.combiner, both, Rewrite({fold.variable: both // length, inner.variable: both % length})(inner.value)
+        fold.combiner, flat, Rewrite({fold.variable: flat // length, inner.variable: flat % length})(inner.value)
     )
+
+
+def split_fold(fold: Fold, thinnest: int) -> Node | None:
+    """A fold over a concatenation as a fold over each piece, or None where that would lose a check."""
+    variable, outer = fold.variable, tuple(fold.free)
+    whole = Update((variable,), (), fold.value)
+    points = [] if fold.is_ragged else _breakpoints(whole, thinnest).get(variable, [])
+    if not 0 < len(points) < _MOST_FOLD_PIECES:
+        return None
+    point, totals, checks = _middle(points), [], effects(Update((*outer, variable), (), fold.value))
+    for start, extent in ((0, point), (point, variable.extent - point)):
+        part = first_variable(extent, fold.free)
+        at = Rewrite({variable: part + start if extent != 1 else start})
+        if checks and lost_checks(map(at, checks), Update((*outer, part), (), at(fold.value))):
+            return None
+        total = build.fold(fold.combiner, part, at(fold.value))
+        totals.append((split_fold(total, thinnest) if isinstance(total, Fold) else None) or total)
+    return build.apply(fold.combiner, *totals)
 
 
 def unrolled_fold(fold: Fold) -> Node | None:

@@ -52,7 +52,7 @@ def _kind(kernel: Operation) -> str:
         return "check"
     inside = list(kernel.walk())
     updates = [op for op in inside if isinstance(op, loops.UpdateOp)]
-    if any(isinstance(index.owner, scalars.BoundOp) for update in updates for index in update.indices):
+    if any(update.is_indirect for update in updates):
         return "scatter"
     reduces = any(isinstance(op, loops.FoldOp) for op in inside) or any(update.combiner != "set" for update in updates)
     return "reduce" if reduces else "map"
@@ -64,7 +64,7 @@ def _reads_only_where_it_stores(kernel: Operation, target: int, tensor: SSAValue
     updates = [op for op in inside if isinstance(op, loops.UpdateOp) and op.target.data == target]
     if not reads:
         return True
-    if len(updates) != 1 or any(isinstance(index.owner, scalars.BoundOp) for index in updates[0].indices):
+    if len(updates) != 1 or updates[0].is_indirect:
         return False
     (update,) = updates
     loop, depth = update.parent_op(), 0

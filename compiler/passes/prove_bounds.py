@@ -7,7 +7,7 @@ only substitute in-range values for variables, so what is proven here stays true
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -50,20 +50,19 @@ def _conjuncts(mask: Node) -> set[Node]:
 def _unproven(op: loops.NestOp) -> Iterator[Size]:
     """Expressions in symbols that must be at least 0."""
     nest = read_nest(op)
-    around = [loop for update in nest.updates for loop in update.loops]
-    if any(loop.extent == 0 for loop in around) and len(list(nest.updates)) == 1:
+    if all(any(loop.extent == 0 for loop in update.loops) for update in nest.updates):
         return
     for node in nest.nodes():
         if isinstance(node, Read):
-            yield from _margins(node.coordinates, type_of(node.tensor).shape, node.mask, around)
+            yield from _margins(node.coordinates, type_of(node.tensor).shape, node.mask, node.free)
         elif isinstance(node, Bound) and node.mode == "clamp" and node.mask is TRUE:
-            yield from _margins([0], [node.size], TRUE, around)
+            yield from _margins([0], [node.size], TRUE, node.free)
     for result in nest.results:
         for update in result.updates:
             yield from _margins(update.coordinates, result.type.shape, update.mask, update.loops)
 
 
-def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, around: Sequence[Var]) -> Iterator[Size]:
+def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, around: Collection[Var]) -> Iterator[Size]:
     facts = [conjunct.size for conjunct in _conjuncts(mask) if isinstance(conjunct, NonNegative)]
     stand_ins: dict[Coordinate, Var] = {}
 
@@ -84,8 +83,8 @@ def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, aro
             if any(map(sizes.non_negative, ways)):
                 continue
             margin: Size = -1
-            # A loop that does not run accesses nothing.
-            empty = [-loop.extent for loop in (*around, *sizes.free(claim)) if isinstance(loop, Var)]
+            # A loop that does not run accesses nothing; but a read is hoisted out of those that it does not depend on.
+            empty = sorted((-loop.extent for loop in around if isinstance(loop, Var)), key=repr)
             for way in (*map(sizes.least, ways), *empty):
                 margin = margin if way is None else sizes.maximum(margin, way)
             if not sizes.non_negative(margin):

@@ -101,7 +101,7 @@ def _may_assume(op: Operation, symbol: Symbol) -> bool:
 def _is_plain(nest: loops.NestOp) -> bool:
     """Whether the nest sets every element whatever the data, so that none is left unwritten under a wrong guess."""
     updates = [op for op in nest.walk() if isinstance(op, loops.UpdateOp)]
-    return not any(isinstance(index.owner, scalars.BoundOp) for update in updates for index in update.indices)
+    return not any(update.is_indirect for update in updates)
 
 
 def _replace_symbol(ops: Iterable[Operation], symbol: Symbol, value: Size) -> None:

@@ -37,9 +37,9 @@ def _tiny(x):
 
 
 def _chain(x, blocks):
-    """Ten ops a block, with a reduction in each. The constants differ, so no block repeats another."""
-    for block in range(blocks):
-        y = (x * (1 + 1 / (block + blocks)) + 0.5).tanh()
+    """Ten ops a block, with a reduction in each. No block repeats another, and a loop over a list is unrolled."""
+    for factor in [1 + 1 / (block + blocks) for block in range(blocks)]:
+        y = (x * factor + 0.5).tanh()
         x = (y - y.mean(1, keepdim=True)).abs() * 0.5 + x.sigmoid() - 0.25
     return x
 

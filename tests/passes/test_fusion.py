@@ -167,3 +167,24 @@ def test_a_kernel_moves_up_to_share_a_pass_over_its_operand(target):
         return x.sum(0).half(), x * x.sum(1, keepdim=True)
 
     check(gradients, torch.randn(600, 40), target=target, kernels=2)
+
+
+def test_scatters_that_are_added_share_a_destination(target):
+    def ends(weight, src, dst):
+        return weight.new_zeros(100).index_add(0, src, weight) + weight.new_zeros(100).index_add(0, dst, weight * 2)
+
+    check(ends, torch.randn(300), *torch.randint(100, (2, 300)), target=target, kernels=1)
+
+
+def test_a_scatter_that_is_added_and_returned_stays_apart(target):
+    def ends(weight, src, dst):
+        out = weight.new_zeros(100).index_add(0, src, weight)
+        return out, out + out, out + weight.new_zeros(100).index_add(0, dst, weight)
+
+    check(ends, torch.randn(300), *torch.randint(100, (2, 300)), target=target)
+
+
+@pytest.mark.parametrize("exponent", [1.5, -1.5, 2.5, -2.5])
+def test_half_powers_are_roots(target, exponent):
+    x = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -2.0, 1.0, 1e-30, 1e-14, 3.7, 1e14, 1e30])
+    check(lambda x: x**exponent, x, target=target)

@@ -207,6 +207,20 @@ def repeat(
     return state
 
 
+def when_any(mask: Value, unusual: Callable[[], Sequence[Value]], usual: Sequence[Value]) -> list[Value]:
+    """`unusual()` if any lane of the mask is set, and otherwise `usual`."""
+    function, lanes = mask.function, mask.lanes
+    needed = mask if lanes == 1 else function.intrinsic(f"llvm.vector.reduce.or.v{lanes}i1", "i1", 1, [mask])
+    before, slow, after = function.block, function.fresh("slow"), function.fresh("after")
+    function.leave(f'br {needed}, label %{slow}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 9999}}', slow)
+    others, last = unusual(), function.block
+    function.leave(f"br label %{after}", after)
+    return [
+        function.emit(f"phi {one.type} [{one.name}, %{before}], [{other.name}, %{last}]", one.dtype, one.lanes)
+        for one, other in zip(usual, others, strict=True)
+    ]
+
+
 def rarely(mask: Value, routine: Callable[..., Value], operands: Sequence[Value], otherwise: Value) -> Value:
     """`select(mask, routine(*operands), otherwise)`, for a slow scalar routine that few calls need.
 
@@ -225,10 +239,8 @@ def rarely(mask: Value, routine: Callable[..., Value], operands: Sequence[Value]
 
         return repeat(lambda index, _: index < lanes, step, [inner.constant(0, "i32", 1), vectors[0]])[1]
 
-    needed = mask if lanes == 1 else function.intrinsic(f"llvm.vector.reduce.or.v{lanes}i1", "i1", 1, [mask])
-    before, slow, after = function.block, function.fresh("slow"), function.fresh("after")
-    function.leave(f'br {needed}, label %{slow}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 9999}}', slow)
-    symbol = module.define(name, on_each_lane, dtypes, lanes, _COLD)
-    patched = select(mask, function.call(symbol, dtype, lanes, [select(mask, x, 0.0) for x in operands]), otherwise)
-    function.leave(f"br label %{after}", after)
-    return function.emit(f"phi {patched.type} [{otherwise.name}, %{before}], [{patched.name}, %{slow}]", dtype, lanes)
+    def patched() -> list[Value]:
+        symbol = module.define(name, on_each_lane, dtypes, lanes, _COLD)
+        return [select(mask, function.call(symbol, dtype, lanes, [select(mask, x, 0.0) for x in operands]), otherwise)]
+
+    return when_any(mask, patched, [otherwise])[0]

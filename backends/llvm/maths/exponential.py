@@ -44,7 +44,10 @@ def exp(x: Value) -> Value:
     # The float32 polynomial has even degree and no root, so under `scalef` a huge x overflows to +inf by itself.
     overflows_by_itself = x.dtype == "f32" and has_scale_instruction(x)
     n, r = _reduce(at_least(x, -_saturation(x)) if overflows_by_itself else _clamp(x))
-    return scale(_exp_near_zero(r), n)
+    # A product that underflows is slow, and half of a masked softmax would: it takes 1.7 times as long on Zen 3.
+    form = FORMATS[x.dtype]
+    vanishes = x < -(form.bias + form.fraction_bits + 1) * float(LN2)
+    return scale(select(vanishes, 0.0, _exp_near_zero(r)), n)
 
 
 def exp_of_pair(x: Pair) -> Value:

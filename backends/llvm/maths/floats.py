@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from kcompile.backends.llvm.maths.builder import Operand, Value, rounded, select
+from kcompile.backends.llvm.maths.builder import Operand, Value, rounded, select, when_any
 from kcompile.backends.llvm.maths.coefficients import POLYNOMIALS
 
 
@@ -119,14 +119,29 @@ def decompose(x: Value) -> tuple[Value, Value]:
         mantissa = _avx512("getmant", [x], [0b1111])  # This interval, and NaN for a negative number.
         return mantissa, _avx512("getexp", [x]) - _avx512("getexp", [mantissa])
     form = FORMATS[x.dtype]
-    denormal = x < 2.0 ** (1 - form.bias)
+
+    def of_any() -> tuple[Value, Value]:
+        denormal = x < 2.0 ** (1 - form.bias)
+        mantissa, exponent = _decompose_normal(select(denormal, x * 2.0**form.fraction_bits, x))
+        exponent = select(x < math.inf, exponent - select(denormal, x.like(form.fraction_bits), 0.0), x)
+        return mantissa, select(x > 0.0, exponent, select(x.equals(0.0), x.like(-math.inf), math.nan))
+
+    if x.lanes == 1:
+        return of_any()
+    # The special cases are a third of a logarithm's instructions.
+    # One more in the exponent leaves just the positive normal numbers with a positive exponent of 2 or more.
+    is_special = x.bits() + 2**form.fraction_bits < 2 ** (form.fraction_bits + 1)
+    mantissa, exponent = when_any(is_special, of_any, _decompose_normal(x))
+    return mantissa, exponent
+
+
+def _decompose_normal(x: Value) -> tuple[Value, Value]:
+    form = FORMATS[x.dtype]
     three_quarters = (2 * form.bias - 1) << (form.fraction_bits - 1)
-    offset = select(denormal, x * 2.0**form.fraction_bits, x).bits() - three_quarters
+    offset = x.bits() - three_quarters
     mantissa = ((offset & (2**form.fraction_bits - 1)) + three_quarters).as_float()
     # Only 32-bit integers convert to floats in one vector instruction before AVX-512.
-    exponent = (offset >> form.fraction_bits).cast("trunc", "i32").cast("sitofp", x.dtype)
-    exponent = select(x < math.inf, exponent - select(denormal, x.like(form.fraction_bits), 0.0), x)
-    return mantissa, select(x > 0.0, exponent, select(x.equals(0.0), x.like(-math.inf), math.nan))
+    return mantissa, (offset >> form.fraction_bits).cast("trunc", "i32").cast("sitofp", x.dtype)
 
 
 class Pair(NamedTuple):

@@ -141,7 +141,9 @@ class Builder:
         body.add_op(tensor.YieldOp.create(operands=[values[root]]))
         shape = common_shape(operand.shape for operand in operands) if shape is None else shape
         inputs = [operand.value for operand in operands]
-        return self._tensor(tensor.MapOp.of(inputs, body, self.tensor_type(root.dtype, shape)))
+        # As in eager, the result lies as its operands do, so that one order of loops suits them all.
+        strides = next((x.type.strides for x in operands if x.shape == tuple(shape) and x.type.is_dense), None)
+        return self._tensor(tensor.MapOp.of(inputs, body, TensorType.of(root.dtype, shape, self.device, strides)))
 
     def compute(self, dtype: DType, formula: Callable[..., Node], *operands: Tensor | Scalar) -> Tensor:
         """`formula` of tensors and numbers, all converted to `widened(dtype)`, and then rounded to `dtype`."""

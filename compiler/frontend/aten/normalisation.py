@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kcompile.dialects import sizes
@@ -12,7 +12,7 @@ from kcompile.dialects.types import DType
 from kcompile.frontend.aten.builder import At, Scalar, Tensor, widened
 from kcompile.frontend.aten.formulas import equal, exp, log, rsqrt, square
 from kcompile.frontend.aten.table import Call, axes, decline_unless, lowers
-from kcompile.nests.build import select
+from kcompile.nests.build import apply, select
 from kcompile.nests.scalars import Node
 
 _Gradients = tuple[Tensor, Tensor, Tensor]
@@ -64,10 +64,12 @@ def _log_softmax_backward(b: Call, grad: Tensor, y: Tensor, dim: int, dtype: Any
     return b.compute(b.dtype, lambda grad, y, total: grad - exp(y) * total, grad, y, total)
 
 
-def _statistics(b: Call, x: Tensor, dims: Sequence[int], eps: Scalar) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(
+    b: Call, x: Tensor, dims: Sequence[int], eps: Scalar, exact: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the biased variance and the reciprocal of the deviation, with the reduced dimensions kept."""
     _expect_floats(b, x)
-    mean = b.mean(x, dims, keep=True)
+    mean = b.cast(b.mean(b.cast(x, DType.F64) if exact else x, dims, keep=True), widened(x.dtype))
     variance = b.mean(b.compute(mean.dtype, lambda x, mean: square(x - mean), x, mean), dims, keep=True)
     return mean, variance, _reciprocal_deviation(b, variance, eps)
 
@@ -76,16 +78,30 @@ def _reciprocal_deviation(b: Call, variance: Tensor, eps: Scalar) -> Tensor:
     return b.compute(widened(variance.dtype), lambda variance, eps: rsqrt(variance + eps), variance, eps)
 
 
-def _normalised(b: Call, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _centred_and_scaled(x: Node, mean: Node, rstd: Node, weight: Node, *bias: Node) -> Node:
+    return sum(bias, (x - mean) * rstd * weight)
+
+
+def _scaled_and_shifted(x: Node, mean: Node, rstd: Node, weight: Node, bias: Node | float = 0.0) -> Node:
+    """How eager rounds a batch norm, and so which side of a ReLU's kink an element falls on."""
+    scale = rstd * weight
+    return apply("fma", x, scale, apply("fma", -mean, scale, bias))
+
+
+def _normalised(
+    b: Call,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    formula: Callable[..., Node] = _centred_and_scaled,
+) -> Tensor:
     for parameter in (weight, bias):
         # Eager's one mix of dtypes is f32 parameters for f16 or bf16 input.
         if parameter and parameter.dtype not in (x.dtype, widened(x.dtype)):
             b.refuse(f"the input is {x.dtype.torch_name}, but a parameter is {parameter.dtype.torch_name}")
-
-    def element(x: Node, mean: Node, rstd: Node, weight: Node, *bias: Node) -> Node:
-        return sum(bias, (x - mean) * rstd * weight)
-
-    return b.compute(x.dtype, element, x, mean, rstd, weight or 1, *([bias] if bias else []))
+    return b.compute(x.dtype, formula, x, mean, rstd, weight or 1, *([bias] if bias else []))
 
 
 def _gradients(
@@ -105,18 +121,22 @@ def _gradients(
     wide = widened(x.dtype)
     normal = b.compute(wide, lambda x, mean, rstd: (x - mean) * rstd, x, mean, rstd)
     scaled = b.compute(wide, lambda grad, weight: grad * weight, grad, weight or 1)
+    # Along what the statistics and the parameters both span, one pair of sums serves all three gradients.
+    common = [dim for dim in shared if dims is None or dim in dims]
+    plain = b.sum(grad, common, keep=True)
+    tilted = b.sum(b.compute(wide, lambda grad, normal: grad * normal, grad, normal), common, keep=True)
     if dims is None:
         to_input = b.compute(x.dtype, lambda scaled, rstd: scaled * rstd, scaled, rstd)
     else:
-        shift = b.mean(scaled, dims, keep=True)
-        tilt = b.mean(b.map(lambda scaled, normal: scaled * normal, scaled, normal), dims, keep=True)
+        count, rest = sizes.product(x.shape[dim] for dim in dims), [dim for dim in dims if dim not in common]
+        weighted = (b.compute(wide, lambda part, weight: part * weight, part, weight or 1) for part in (plain, tilted))
+        shift, tilt = (b.compute(wide, lambda total, n: total / n, b.sum(part, rest, True), count) for part in weighted)
 
         def element(scaled: Node, normal: Node, shift: Node, tilt: Node, rstd: Node) -> Node:
             return (scaled - shift - normal * tilt) * rstd
 
         to_input = b.compute(x.dtype, element, scaled, normal, shift, tilt, rstd)
-    to_weight = b.sum(b.compute(wide, lambda grad, normal: grad * normal, grad, normal), shared)
-    return to_input, to_weight, b.sum(grad, shared)
+    return to_input, b.sum(tilted, shared), b.sum(plain, shared)
 
 
 @lowers("native_layer_norm")
@@ -194,7 +214,8 @@ def _batch_norm(
     decline_unless(all(row.dtype in (x.dtype, widened(x.dtype)) for row in running))
     if training:
         decline_unless(len(b.types) == 3 + len(running))
-        mean, variance, rstd = _statistics(b, x, dims, eps)
+        # Eager takes this mean in f64.
+        mean, variance, rstd = _statistics(b, x, dims, eps, exact=True)
         count = sizes.product(x.shape[dim] for dim in dims)
         unbiased = b.compute(variance.dtype, lambda variance, n: variance * n / (n - 1), variance, count)
         running = [
@@ -204,7 +225,8 @@ def _batch_norm(
     else:
         decline_unless(len(running) == 2)
         mean, rstd = running[0], _reciprocal_deviation(b, running[1], eps)
-    y = _normalised(b, x, mean, rstd, weight and _per_channel(b, weight, x), bias and _per_channel(b, bias, x))
+    weight, bias = (parameter and _per_channel(b, parameter, x) for parameter in (weight, bias))
+    y = _normalised(b, x, mean, rstd, weight, bias, _scaled_and_shifted)
     saved = [b.full([0], 0, DType.F32)] * 2 if b.shape_of(1) == (0,) else [mean, rstd]
     return [y, *saved, *running][: len(b.types)]
 

@@ -152,6 +152,11 @@ def power(x: Node, y: Node) -> Node:
     exponent = known(y)
     if exponent in (0.5, -0.5):
         return sqrt(x) if exponent == 0.5 else rsqrt(x)
+    if exponent in (1.5, -1.5, 2.5, -2.5) and x.dtype is DType.F32:
+        # Unlike a root, these powers of -0 and of -inf are those of their magnitudes.
+        base = select(equal(x, -math.inf), math.inf, x + 0.0)
+        factor, root = (base, sqrt(base)) if exponent > 0 else (1 / base, rsqrt(base))
+        return root * whole_power(factor, int(abs(exponent)))
     if exponent is None or not abs(exponent) <= _LARGEST_UNROLLED_POWER or exponent % 1:
         return apply("exp2", y) if known(x) == 2 else apply("pow", x, y)
     # Eager multiplies up to a cube. Longer chains would add up errors, and overflow before a reciprocal.
@@ -168,7 +173,7 @@ def _integer_power(x: Node, y: Node) -> Node:
     return select(y < 0, reciprocal, product)
 
 
-def _gcd(x: Node, y: Node) -> Node:
+def common_divisor(x: Node, y: Node) -> Node:
     larger, smaller = Carried.new(x.dtype), Carried.new(x.dtype)
     nexts = [smaller, apply("rem", larger, smaller)]
     return build.repeat([larger, smaller], [absolute(y), absolute(x)], unequal(smaller, 0), nexts)[0]
@@ -178,7 +183,7 @@ def _lcm(x: Node, y: Node) -> Node:
     # As in C, narrow integers multiply as int.
     wide = x.dtype if x.dtype.itemsize >= 4 else DType.I32
     x, y = cast(x, wide), cast(y, wide)
-    divisor = _gcd(x, y)
+    divisor = common_divisor(x, y)
     return select(equal(divisor, 0), 0, absolute(apply("truncdiv", x, divisor) * y))
 
 
@@ -304,7 +309,7 @@ def _pow(b: Call, x: Tensor | Scalar, y: Tensor | Scalar) -> Tensor:
 
 @lowers("gcd lcm", probed=True)
 def _common_factor(b: Call, x: Tensor, y: Tensor) -> Tensor:
-    return b.iterate(_gcd if b.name == "gcd" else _lcm, b.dtype, b.cast(x, b.dtype), b.cast(y, b.dtype))
+    return b.iterate(common_divisor if b.name == "gcd" else _lcm, b.dtype, b.cast(x, b.dtype), b.cast(y, b.dtype))
 
 
 @lowers("where.self", probed=True)

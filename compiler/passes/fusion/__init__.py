@@ -6,7 +6,7 @@ a block's stages are decided from the last to the first, so that all of a stage'
 - A map is inlined at its reads unless computing it again would cost more than storing it. A row reduction is a map
   whose value is a fold; it is inlined where the fold would run once for each row.
 - A stored stage joins a later kernel if they share an outer loop and an operand, and nothing between them reads it.
-- Chained scatters that share a combiner become one stage. Otherwise a scatter's result is a barrier.
+- Scatters that are chained with one combiner, or added, become one stage. Otherwise a scatter's result is a barrier.
 - Raising is an effect: a check that inlining would narrow or drop gets a stage of its own.
 """
 

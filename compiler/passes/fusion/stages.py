@@ -13,7 +13,7 @@ from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import Fold, Node, Place, Read, Var, at_line, walk
+from kcompile.nests.scalars import Apply, Fold, Node, Place, Read, Var, at_line, walk
 from kcompile.passes.fusion.costs import Costs
 
 # A fold this short is unrolled, or one vector.
@@ -24,6 +24,8 @@ _SHORT_COLUMN = 256
 _SHORT_TOTAL = 4096
 # Fewer rows than this cannot keep the threads busy, so long ones are split among them.
 _FEW_ROWS, _MUCH_WORK = 16, 1 << 20
+# With more terms for each element, one long sum would round worse than two, and save little.
+_FEW_TERMS = 32
 
 RAGGED = 1
 """Among a stage's sources, the bit for having a fold with limits."""
@@ -56,7 +58,9 @@ class Stages:
         nest = read_nest(op)
         stages = [self.check(check, position, device) for check in nest.checks]
         for value, result in zip(op.results, nest.results, strict=True):
-            if result.is_map:
+            if result.is_map and (total := self._sum_of_scatters(result)):
+                stages.append(self._add(value, total, position, nest.line))
+            elif result.is_map:
                 stages += self._split_off_reductions(value, result, position, nest.line)
             else:
                 stages.append(self._add(value, self._chained(result), position, nest.line))
@@ -99,6 +103,28 @@ class Stages:
             return result
         updates, first.updates = [*first.updates, *result.updates], []
         return replace(result, updates=updates, init=first.result.init)
+
+    def _sum_of_scatters(self, result: Result) -> Result | None:
+        """Two scatters into zeros that are then added, as for a tensor that was gathered twice, as one scatter."""
+        (update,) = result.updates
+        if not isinstance(total := update.value, Apply) or total.function != "add":
+            return None
+        parts = []
+        for read in dict.fromkeys(total.operands):
+            if not isinstance(read, Read) or read.coordinates != update.coordinates or not read.tensor.has_one_use():
+                return None
+            part = self.by_value.get(read.tensor)
+            if part and part.result and (part.result.combiner, part.result.init) == ("add", 0) and part.updates:
+                parts += [part] if part.result.type.shape == result.type.shape else []
+        updates = [update for part in parts for update in part.updates]
+        if len(parts) < 2 or not all(each.is_scatter and each.loops[:1] == updates[0].loops[:1] for each in updates):
+            return None
+        terms = sum(self.costs.iterations(each.loops) for each in updates)
+        if terms > _FEW_TERMS * self.costs.count(result.type.numel):
+            return None
+        for part in parts:
+            part.updates = []
+        return Result(result.type, updates, "add", 0.0 if result.type.dtype.is_float else 0)
 
     def _split_off_reductions(self, value: SSAValue, result: Result, position: int, line: Place) -> Iterator[Stage]:
         """A reduction of columns, or of everything, accumulates into a result: as a fold it would not be parallel."""

@@ -84,3 +84,45 @@ def test_a_short_sum_of_heavy_rows_is_shared_among_threads():
     logits = torch.randn(64, 20_000)
     compiled = check(lambda x: x.logsumexp(1).mean(), logits, target="cpu")
     assert 'threads = "static"' in kcompile.emit(compiled, "host", logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_wide_integers_convert_among_narrow_ones(processor, dtype):
+    x = (quarters(200) * 1000).to(dtype)
+    x[[3, 64, 65, 199]] = torch.tensor([2.0**31, -(2.0**31) - 256, 2.0**52, 2.0**31 - 128], dtype=dtype)
+    check(lambda x, n: (x.long(), n.to(dtype)), x, x.long() - 1, target="cpu", tol=0.0)
+
+
+@pytest.mark.parametrize("how", ["amax", "amin", "sum"])
+def test_a_scalar_scatter_runs_in_strands(processor, guarded, how):
+    x, index = quarters(20_003), torch.randint(900, (20_003,)).sort().values
+    x[[0, 7000, 20_002]] = float("nan")
+    check(lambda base, index, x: base.scatter_reduce(0, index, x, how), quarters(900), index, x, target="cpu", tol=0.0)
+
+
+def test_a_fold_over_a_concatenation_is_split(processor, guarded):
+    def length(x, src, dst):
+        return torch.cat([x, torch.zeros_like(x).index_add(0, dst, x[src])], 1).square().sum(1)
+
+    x, (src, dst) = quarters(600, 32), torch.randint(600, (2, 2000))
+    compiled = check(length, x, src, dst, target="cpu", tol=0.0)
+    assert "non_negative" not in kcompile.emit(compiled, "host", x, src, dst)
+    src[-1] = 600
+    check_raises(length, x, src, dst, target="cpu", error=kcompile.BoundsError, match="index 600 ")
+
+
+@pytest.mark.parametrize("heads", [3, 12])
+def test_all_heads_share_one_walk_over_the_edges(processor, guarded, heads):
+    def attend(x, weight, src, dst):
+        return torch.zeros_like(x).index_add(0, dst, x[src] * weight[..., None])
+
+    arguments = quarters(300, heads, 16), quarters(1000, heads), *torch.randint(300, (2, 1000))
+    compiled = check(attend, *arguments, target="cpu", tol=0.0)
+    assert f"< {heads} " not in kcompile.emit(compiled, "host", *arguments)
+
+
+def test_a_mask_that_all_lanes_share(processor, guarded):
+    def windows(x):
+        return x.roll((-3, 2), (0, 1)).view(4, 7, 4, 7, 40).transpose(1, 2).reshape(-1, 49, 40)
+
+    check(windows, quarters(28, 28, 40), target="cpu", kernels=1)
