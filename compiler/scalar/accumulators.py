@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from kcompile.dialects import primitives
 from kcompile.nests import build
-from kcompile.nests.scalars import Apply, Node
+from kcompile.nests.scalars import FALSE, TRUE, Apply, Node
 
 _COMBINERS = {"add": "add", "sub": "add", "mul": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
+_FLAGS: dict[Node, str] = {TRUE: "max", FALSE: "min"}  # `found = True` accumulates too
 _KEEPS_THE_GREATER = {"gt": True, "ge": True, "lt": False, "le": False}
 
 
@@ -31,6 +32,8 @@ def _combiner(new: Node, old: Node) -> str | None:
             return _COMBINERS.get(new.function)
         if record := _record(new, old):
             return record[0]
+        if flag := next((side for side in new.operands[1:] if side in _FLAGS), None):
+            return _FLAGS[flag]
         new = next((side for side in new.operands[1:] if side is not old and old in side.free), old)
     return None
 
@@ -61,7 +64,7 @@ def _term(new: Node, old: Node, combiner: str, carried: Set[Node], done: dict[No
     if new is old:
         return identity
     if not isinstance(new, Apply):
-        return None
+        return new if _FLAGS.get(new) == combiner else None
     if new.function == "select":
         condition, *sides = new.operands
         if (record := _record(new, old)) and record[0] == combiner:

@@ -72,7 +72,7 @@ def _annotated(value: Any, annotation: Any, name: str) -> Any:
     if not isinstance(value, Scalar):
         return value
     if annotation in (float, "float"):
-        return values.on_floats(lambda x: x, value)
+        return values.as_float(value)
     if annotation in (int, "int"):
         if values.is_float(value):
             raise Refusal(f"{name} is annotated as int, but is a float")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ from kcompile.errors import CompileError, Line, message
 from kcompile.nests import build
 from kcompile.nests.scalars import FALSE, TRUE, Node, at_line
 from kcompile.scalar import library, values
+from kcompile.scalar.complexes import Complex
+from kcompile.scalar.iterables import ON_RANGES, Range
 from kcompile.scalar.paths import Conflict, Path, either, joined
 from kcompile.scalar.values import Construct, Refusal, Scalar, truth
 
@@ -34,23 +38,6 @@ def prange(*limits: int) -> range:
     return range(*limits)
 
 
-@dataclass(frozen=True)
-class Range(Construct):
-    DESCRIPTION = "a range"
-
-    start: Any
-    stop: Any
-    step: Any
-    parallel: bool
-    item: Callable[[Any], Any] = lambda position: position
-    """What a loop's variable is at each step, as when iterating over a tensor."""
-
-    @property
-    def known(self) -> range | None:
-        limits = (self.start, self.stop, self.step)
-        return range(*limits) if values.is_known(limits) else None
-
-
 def admitted(value: Any) -> Any:
     """An object from outside scalar code, as a value inside it."""
     if isinstance(value, torch.Tensor):
@@ -59,7 +46,9 @@ def admitted(value: Any) -> Any:
         # A global that has changed before. This makes it a constant again, and guards it.
         return int(value) if isinstance(value, torch.SymInt) else float(value)
     if isinstance(value, numpy.generic):
-        return value.item()
+        return admitted(value.item())
+    if isinstance(value, complex):
+        return Complex.of(value)
     if isinstance(value, range):
         return Range(value.start, value.stop, value.step, parallel=False)
     return tuple(map(admitted, value)) if type(value) in (list, tuple) else value
@@ -136,8 +125,13 @@ class Evaluator:
                 raise Refusal(f"this kind of {kind} ({type(node).__name__}) is not available in scalar code")
             return visit(node)
 
+    def iterated(self, iterable: Any) -> Any:
+        """What a loop over this runs over."""
+        return iterable
+
     def items(self, value: Any) -> tuple[Any, ...]:
         """The items of something that is iterated over while compiling."""
+        value = self.iterated(value)
         if isinstance(value, Range):
             if value.known is None or len(value.known) > _LONGEST_TUPLE:
                 raise Refusal(f"this range must be constant, with at most {_LONGEST_TUPLE} items", "Use a for loop.")
@@ -147,7 +141,7 @@ class Evaluator:
         return value
 
     def visit_Constant(self, node: ast.Constant) -> Any:
-        return node.value
+        return admitted(node.value)
 
     def visit_Name(self, node: ast.Name) -> Any:
         return self.lookup(node.id)
@@ -209,8 +203,10 @@ class Evaluator:
         return self.attribute(self.evaluate(node.value), node.attr)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, Scalar) and name == "item":
-            return Method(lambda: owner)
+        if isinstance(owner, Scalar) and name in library.METHODS:
+            return Method(functools.partial(library.METHODS[name], self, owner))
+        if isinstance(owner, Complex) and name in ("real", "imag", "conjugate"):
+            return Method(owner.conjugate) if name == "conjugate" else getattr(owner, name)
         if not values.is_known(owner) or not hasattr(owner, name):
             raise Refusal(f"{values.describe(owner)} has no attribute {name} in scalar code")
         return admitted(getattr(owner, name))
@@ -251,6 +247,12 @@ class Evaluator:
                 return function.call(*args, **kwargs)
             if function in (range, prange):
                 return self._range(function is prange, *args, **kwargs)
+            if function in ON_RANGES and args:
+                iterables = [*map(self.iterated, args if function is zip else args[:1])]
+                if all(isinstance(iterable, Range) for iterable in iterables):
+                    return ON_RANGES[function](self, *iterables, *args[len(iterables) :], **kwargs)
+            if function in library.TAKE_ITEMS and args and isinstance(args[0], Construct):
+                args = [self.items(args[0]), *args[1:]]
             if function in _ON_TUPLES:
                 return _ON_TUPLES[function](
                     *(arg if isinstance(arg, int) else self.items(arg) for arg in args), **kwargs
@@ -261,7 +263,9 @@ class Evaluator:
             if known:
                 return known(self, *args, **kwargs)
         except (TypeError, ValueError, ArithmeticError) as error:
-            raise Refusal(f"these arguments do not fit {getattr(function, '__name__', 'the call')}: {error}") from None
+            complaint = re.sub(r"^\S+\(\) ", "it ", str(error))
+            name = getattr(function, "__name__", "the call")
+            raise Refusal(f"these arguments do not fit {name}: {complaint}") from None
         return self.call_other(function, args, kwargs)
 
     def _range(self, parallel: bool, first: Any, stop: Any = None, step: Any = 1) -> Range:

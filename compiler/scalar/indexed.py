@@ -147,9 +147,8 @@ class _Statement(Interpreter):
             return self.functions[node.id]
         if node.id in library.BY_NAME:
             return Method(lambda *args: library.BY_NAME[node.id](self, *args))
-        hint = (
-            "It must be a whole subscript, as in x[clamp(i + 1)]." if node.id in _EDGES else "Give it in `functions=`."
-        )
+        is_edge = node.id in _EDGES
+        hint = f"It must be a whole subscript, as in x[{node.id}(i + 1)]." if is_edge else "Give it in `functions=`."
         raise self.notation.error(node, f"{node.id} cannot be called here", hint)
 
     def visit_Call(self, node: ast.Call) -> Any:

@@ -29,7 +29,6 @@ from kcompile.pipeline import compiling
 from kcompile.scalar import formulas, tracing, values
 from kcompile.scalar.launches import KernelInterpreter
 from kcompile.scalar.memory import Buffer, View
-from kcompile.scalar.tensors import size_value
 from kcompile.scalar.values import Refusal, Scalar
 
 
@@ -125,7 +124,7 @@ class _Kernel(tracing.LiftedFunction):
 
         def inside(name: str, operand: Any) -> Any:
             if not isinstance(operand, SSAValue):
-                return operand if values.is_number(operand) else size_value(operand)
+                return operand if values.is_number(operand) else values.of_size(operand)
             if isinstance(operand.type, TensorType):
                 return View(interpreter.buffer(name, operand))
             number = build.host_number(operand)
@@ -176,8 +175,8 @@ class _Rehearsal:
         return self.block.insert_arg(type, len(self.block.args))
 
     def _size(self, size: Any) -> Size:
-        if isinstance(size, int):
-            return size
+        if not tracing.is_dynamic(size):
+            return int(size)
         known = (symbol for symbol, traced in self._symbols.items() if traced.node.expr == size.node.expr)
         symbol = next(known, Symbol(f"size{len(self._symbols)}"))
         self._symbols[symbol] = size

@@ -27,7 +27,7 @@ from kcompile.nests.scalars import FALSE, TRUE, Node, Var
 from kcompile.nests.writer import write_nest
 from kcompile.scalar import paths, procedures, values
 from kcompile.scalar.accumulators import Increment, increment
-from kcompile.scalar.expressions import Range
+from kcompile.scalar.iterables import Range
 from kcompile.scalar.memory import Buffer, Element, Ordered, Retry, Unordered, stored_type
 from kcompile.scalar.paths import Conflict, Key, Local, Path, Unset
 from kcompile.scalar.statements import Carrier
@@ -119,7 +119,7 @@ class KernelInterpreter(TensorInterpreter):
         count = _count(steps)
         if count is None and steps.parallel:
             count = self._count_from_data(steps)
-        if count == 0 and not node.orelse:
+        if count == 0:
             return
         try:
             self._as_nest(node, steps, count)
@@ -160,7 +160,7 @@ class KernelInterpreter(TensorInterpreter):
 
     def _independent(self, node: ast.For, steps: Range, loop: Var) -> _Accumulated:
         """Interprets the body once, for all iterations. `effects` are left as those of one iteration."""
-        if node.orelse or (not steps.parallel and self.read_after(node)):
+        if not steps.parallel and self.read_after(node):
             raise _Dependent("what follows the loop needs its last iteration")
         entry, effects, carrier = self.path, self.effects, Carrier()
         updates = self.launch.updates if isinstance(self.launch, Unordered) else []
@@ -169,9 +169,8 @@ class KernelInterpreter(TensorInterpreter):
         def trial() -> Path:
             del updates[logged:]
             self.effects = effects
-            offset = values.operate(self, ast.Mult, Scalar(build.index(loop)), steps.step)
-            self.assign(node.target, steps.item(values.operate(self, ast.Add, steps.start, offset)))
-            exits = self.iteration(lambda: self.block(node.body))
+            self.assign(node.target, steps.at(self, Scalar(build.index(loop))))
+            exits = self.iteration(node, lambda: self.block(node.body))
             if exits.breaks or exits.returns:
                 raise _Dependent("break or return leaves the loop")
             if isinstance(self.launch, Unordered):
@@ -205,7 +204,7 @@ class KernelInterpreter(TensorInterpreter):
         launch, count, effects = self.launch, _count(steps), self.effects
         if count is None:
             raise _Dependent("its limits come from data")
-        if count == 0 and not node.orelse:
+        if count == 0:
             return
         loop = Var(count)
         progress = launch.accesses if isinstance(launch, Ordered) else len(launch.updates) if launch else 0

@@ -10,6 +10,7 @@ from typing import Any
 from kcompile.nests import build
 from kcompile.nests.scalars import FALSE, Node
 from kcompile.scalar import values
+from kcompile.scalar.complexes import Complex
 from kcompile.scalar.values import Scalar
 
 NOTHING = object()
@@ -85,6 +86,8 @@ def either(condition: Node, first: Any, second: Any) -> Any:
         return second
     if values.is_number(first) and values.is_number(second):
         return values.choose(condition, first, second)
+    if all(isinstance(value, Complex) or values.is_number(value) for value in (first, second)):
+        return Complex(*either(condition, Complex.of(first).parts, Complex.of(second).parts))
     if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
         items = tuple(either(condition, *pair) for pair in zip(first, second, strict=True))
         return next((item for item in items if isinstance(item, Conflict)), items)
@@ -112,6 +115,8 @@ def scalars_in(value: Any) -> Iterator[Scalar]:
     if isinstance(value, tuple):
         for item in value:
             yield from scalars_in(item)
+    elif isinstance(value, Complex):
+        yield from value.parts
     elif values.is_number(value):
         yield values.scalar(value)
 
@@ -120,6 +125,8 @@ def with_nodes(template: Any, node_for: Callable[[Node], Node]) -> Any:
     """`template`, with each of its numbers' nodes replaced."""
     if isinstance(template, tuple):
         return tuple(with_nodes(item, node_for) for item in template)
+    if isinstance(template, Complex):
+        return Complex(*with_nodes(template.parts, node_for))
     if values.is_number(template):
         number = values.scalar(template)
         return Scalar(node_for(number.node), number.weak)
@@ -136,4 +143,7 @@ def nodes_like(value: Any, template: Any) -> list[Node]:
     dtypes = [item.node.dtype for item in scalars_in(template)]
     if value is NOTHING:
         return [build.constant(0, dtype) for dtype in dtypes]
-    return [build.cast(item.node, dtype) for item, dtype in zip(scalars_in(value), dtypes, strict=False)]
+    if isinstance(template, tuple):
+        return [node for pair in zip(value, template, strict=True) for node in nodes_like(*pair)]
+    numbers = scalars_in(Complex.of(value) if isinstance(template, Complex) else value)
+    return [build.cast(item.node, dtype) for item, dtype in zip(numbers, dtypes, strict=False)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +20,12 @@ from kcompile.errors import Line
 from kcompile.frontend.source import Definition, definition_of
 from kcompile.nests import build
 from kcompile.nests.scalars import FALSE, TRUE, Carried, Node
-from kcompile.scalar import paths, values
-from kcompile.scalar.expressions import Evaluator, Range, admitted
+from kcompile.scalar import liveness, paths, values
+from kcompile.scalar.expressions import Evaluator, admitted
+from kcompile.scalar.iterables import Range
 from kcompile.scalar.paths import NOTHING, Conflict, Key, Local, Path, Unset, all_joined
 from kcompile.scalar.tracing import Lifted, watched
-from kcompile.scalar.values import Refusal, Scalar, truth
+from kcompile.scalar.values import Construct, Refusal, Scalar, truth
 
 _DEEPEST_CALL = 32
 # How many copies of a statement the constant loops around it may unroll into.
@@ -33,12 +35,30 @@ EFFECTS = Local(0, "effects")
 _RUNNING, _RETURNED = Local(0, "running"), Local(0, "returned")
 
 
-@dataclass
+@dataclass(eq=False)
 class Frame:
+    """One call. That of an `Inner` has the function and the code of the frame that it was defined in, `outer`."""
+
     function: FunctionType
     code: CodeType
     definition: Definition
+    outer: Frame | None = None
     returns: list[Path] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.definition, "name", "<lambda>")
+
+
+@dataclass(frozen=True)
+class Inner(Construct):
+    """A function that scalar code defines."""
+
+    DESCRIPTION = "a function"
+
+    definition: Definition
+    signature: inspect.Signature
+    outer: Frame
 
 
 @dataclass
@@ -88,9 +108,12 @@ class Interpreter(Evaluator):
         return Local(len(self.frames), name)
 
     def lookup(self, name: str) -> Any:
-        function, key = self.frames[-1].function, self.local(name)
-        code = self.frames[-1].code
-        if key in self.path.variables or name in code.co_varnames:
+        frame, key = self.frames[-1], self.local(name)
+        while frame.outer and key not in self.path.variables:
+            frame = frame.outer
+            key = Local(self.frames.index(frame) + 1, name)
+        function, code = frame.function, frame.code
+        if key in self.path.variables or name in (*code.co_varnames, *code.co_cellvars):
             value = self.path[key]
             if value is NOTHING:
                 raise Refusal(f"{name} has no value here", "Set it before the loop or the branch.")
@@ -122,23 +145,37 @@ class Interpreter(Evaluator):
             function = function.__wrapped__
         if isinstance(function, MethodType):
             function, args = function.__func__, [function.__self__, *args]
-        if not isinstance(function, FunctionType):
+        if isinstance(function, Inner):
+            outer, signature = function.outer, function.signature
+            if outer not in self.frames:
+                raise Refusal(f"this function is called after {outer.name}, which defines it, has returned")
+            frame = Frame(outer.function, outer.code, function.definition, outer)
+        elif isinstance(function, FunctionType):
+            frame, signature = _frame_of(function), inspect.signature(function, follow_wrapped=False)
+        else:
             return super().call_other(function, args, kwargs)
         if len(self.frames) >= _DEEPEST_CALL:
-            raise Refusal(f"{function.__name__} recurses more than {_DEEPEST_CALL} calls deep", "Write it as a loop.")
-        code = watched(function)
-        found = definition_of(code, function.__globals__)
-        if found is None:
-            raise Refusal(
-                f"the source of {function.__name__} cannot be found, or has changed since it was imported",
-                "Define it in a file or a notebook cell.",
-            )
+            raise Refusal(f"{frame.name} recurses more than {_DEEPEST_CALL} calls deep", "Write it as a loop.")
         try:
-            bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise Refusal(f"these arguments do not fit {function.__name__}: {error}") from None
+            raise Refusal(f"these arguments do not fit {frame.name}: {error}") from None
         bound.apply_defaults()
-        return self._run(Frame(function, code, found[0]), bound.arguments)
+        return self._run(frame, bound.arguments)
+
+    def visit_Lambda(self, node: Definition) -> Inner:
+        given = node.args
+        if given.posonlyargs or given.vararg or given.kwonlyargs or given.kwarg or getattr(node, "decorator_list", []):
+            raise Refusal("an inner function has plain parameters, and no decorator", "Define it outside.")
+        defaults = [inspect.Parameter.empty] * (len(given.args) - len(given.defaults)) + self.expanded(given.defaults)
+        parameters = [
+            inspect.Parameter(parameter.arg, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+            for parameter, default in zip(given.args, defaults, strict=True)
+        ]
+        return Inner(node, inspect.Signature(parameters), self.frames[-1])
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
+        self.path[self.local(node.name)] = self.visit_Lambda(node)
 
     def _run(self, frame: Frame, arguments: dict[str, Any]) -> Any:
         entered, definition = self.path.active, frame.definition
@@ -162,12 +199,12 @@ class Interpreter(Evaluator):
     def _result(self, frame: Frame) -> Any:
         key = self.local("return")
         if any(path[key] is not None for path in frame.returns):
-            self.require(FALSE, "value", f"{frame.function.__name__} reaches its end without returning a value")
+            self.require(FALSE, "value", f"{frame.name} reaches its end without returning a value")
         else:
             self._leave(None)
         self.path = all_joined(frame.returns)
         if isinstance(self.path[key], Conflict):
-            raise Refusal(f"the result of {frame.function.__name__} {self.path[key].reason}")
+            raise Refusal(f"the result of {frame.name} {self.path[key].reason}")
         return self.path[key]
 
     # ---- simple statements
@@ -268,14 +305,25 @@ class Interpreter(Evaluator):
     # ---- loops
 
     def visit_For(self, node: ast.For) -> None:
+        if node.orelse:
+            return self._with_else(node)
         iterable = self.iterated(self.evaluate(node.iter))
         if isinstance(iterable, Range) and not self.unrolls(iterable):
             self.range_loop(node, iterable)
         else:
             self.unrolled_loop(node, iterable)
 
-    def iterated(self, iterable: Any) -> Any:
-        return iterable
+    def _with_else(self, node: ast.For | ast.While) -> None:
+        """Runs the bare loop, whose breaks set a flag, and then a branch on that."""
+        bare, flag = copy.copy(node), self._break_flag(node)
+        bare.orelse, bare.end_lineno = [], node.body[-1].end_lineno
+        self.path[flag] = False
+        self.evaluate(bare)
+        if self.path.active is not FALSE:
+            self.branch(truth(self.path.variables.pop(flag)), lambda: None, lambda: self.block(node.orelse))
+
+    def _break_flag(self, loop: ast.stmt) -> Local:
+        return self.local(f"break at {loop.lineno}")
 
     def unrolls(self, steps: Range) -> bool:
         return steps.known is not None and self.copies * len(steps.known) <= _MOST_COPIES
@@ -289,17 +337,16 @@ class Interpreter(Evaluator):
         self.copies *= len(items)
         for step in items:
             self.assign(node.target, item(step) if item else step)
-            exits = self.iteration(lambda: self.block(node.body))
+            exits = self.iteration(node, lambda: self.block(node.body))
             breaks += exits.breaks
             self.frames[-1].returns += exits.returns
             has_returns |= bool(exits.returns)
         self.copies = copies
-        self.block(node.orelse)
         self.path = all_joined([*breaks, self.path])
-        if not has_returns and not node.orelse and self.path.active is not FALSE:
+        if not has_returns and self.path.active is not FALSE:
             self.path.active = entered
 
-    def iteration(self, body: Callable[[], None]) -> Exits:
+    def iteration(self, loop: ast.stmt, body: Callable[[], None]) -> Exits:
         """Runs a loop's body once, up to where the next iteration would start."""
         exits, frame, entered = Exits(), self.frames[-1], self.path.active
         outer, frame.returns = frame.returns, exits.returns
@@ -309,6 +356,9 @@ class Interpreter(Evaluator):
         finally:
             self.loops.pop()
             frame.returns = outer
+        for path in exits.breaks:
+            if self._break_flag(loop) in path.variables:
+                path[self._break_flag(loop)] = True
         self.path = all_joined([*exits.continues, self.path])
         if not exits.breaks and not exits.returns and self.path.active is not FALSE:
             self.path.active = entered
@@ -330,6 +380,8 @@ class Interpreter(Evaluator):
         self.sequential_loop(node, test, body, carrier or Carrier())
 
     def visit_While(self, node: ast.While) -> None:
+        if node.orelse:
+            return self._with_else(node)
         self.while_loop(node, Carrier())
 
     def while_loop(self, node: ast.While, carrier: Carrier) -> None:
@@ -338,8 +390,6 @@ class Interpreter(Evaluator):
     def sequential_loop(
         self, node: ast.For | ast.While, test: Callable[[], Node], body: Callable[[], None], carrier: Carrier
     ) -> None:
-        if node.orelse:
-            raise Refusal("`else` after a loop that is not unrolled is not available in scalar code", "Use a flag.")
         running = test() & self.path.active & self.effects
         if running is FALSE:
             return
@@ -355,7 +405,7 @@ class Interpreter(Evaluator):
             self.effects = truth(self.path[EFFECTS])
             self.sequential += carrier.IS_NODE
             try:
-                exits = self.iteration(body)
+                exits = self.iteration(node, body)
                 goes_on = FALSE if self.path.active is FALSE else test() & self.path.active & self.effects
             finally:
                 self.sequential -= carrier.IS_NODE
@@ -406,17 +456,18 @@ class Interpreter(Evaluator):
         self.path[self.local("return")] = NOTHING
 
     def read_after(self, loop: ast.stmt) -> list[str]:
-        """The names that a loop sets and that later lines read before they set them."""
-        names = [node for node in ast.walk(self.frames[-1].definition) if isinstance(node, ast.Name)]
-        names.sort(key=lambda name: (name.lineno, isinstance(name.ctx, ast.Store)))
-        first_use: dict[str, ast.Name] = {}
-        for name in names:
-            if name.lineno > (loop.end_lineno or 0):
-                first_use.setdefault(name.id, name)
-        assigned = {
-            name.id for name in ast.walk(loop) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)
-        }
-        return [name for name, use in first_use.items() if name in assigned and isinstance(use.ctx, ast.Load)]
+        return liveness.read_after(loop, self.frames[-1].definition)
+
+
+def _frame_of(function: FunctionType) -> Frame:
+    code = watched(function)
+    found = definition_of(code, function.__globals__)
+    if found is None:
+        raise Refusal(
+            f"the source of {function.__name__} cannot be found, or has changed since it was imported",
+            "Define it in a file or a notebook cell.",
+        )
+    return Frame(function, code, found[0])
 
 
 def _depth(key: Key) -> int:

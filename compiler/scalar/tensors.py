@@ -19,8 +19,10 @@ from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.scalars import FALSE, TRUE, Apply, Constant, Node, Var, current_line
 from kcompile.nests.writer import write_nest
 from kcompile.scalar import formulas, values
-from kcompile.scalar.expressions import Method, Range
+from kcompile.scalar.expressions import Method
+from kcompile.scalar.iterables import Range
 from kcompile.scalar.memory import Buffer, Element, Ordered, Unordered, View, stored_type
+from kcompile.scalar.notation import subscripts_of
 from kcompile.scalar.statements import Interpreter
 from kcompile.scalar.values import Refusal, Scalar
 
@@ -30,8 +32,8 @@ _FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}
 _FACTORIES = {getattr(torch, name + suffix): (name, bool(suffix)) for name in _FILLS for suffix in ("", "_like")}
 
 
-def size_value(size: Size) -> Any:
-    return size if isinstance(size, int) else Scalar(build.index(size))
+def _takes_all(node: ast.Subscript) -> bool:
+    return all(ast.unparse(subscript) in (":", "...") for subscript in subscripts_of(node))
 
 
 def _conjuncts(condition: Node) -> Iterator[Node]:
@@ -85,7 +87,7 @@ class TensorInterpreter(Interpreter):
     def attribute(self, owner: Any, name: str) -> Any:
         if not isinstance(owner, View):
             return super().attribute(owner, name)
-        shape = tuple(map(size_value, owner.shape))
+        shape = tuple(map(values.of_size, owner.shape))
         known = {
             "shape": shape,
             "ndim": len(shape),
@@ -93,8 +95,11 @@ class TensorInterpreter(Interpreter):
             "device": self.device,
             "dim": Method(lambda: len(shape)),
             "size": Method(lambda dim=None: shape if dim is None else self.subscript(shape, dim)),
-            "numel": Method(lambda: size_value(sizes.product(owner.shape))),
+            "numel": Method(lambda: values.of_size(sizes.product(owner.shape))),
             "item": Method(lambda: values.scalar(self.subscript(owner, ()))),
+            "clone": Method(lambda: self._clone(owner)),
+            "zero_": Method(lambda: self._overwrite(owner, 0)),
+            **dict.fromkeys(("fill_", "copy_"), Method(lambda source: self._overwrite(owner, source))),
             **{
                 f"new_{kind}": Method(functools.partial(self._allocate, kind, owner.buffer.type.dtype))
                 for kind in _FILLS
@@ -115,12 +120,6 @@ class TensorInterpreter(Interpreter):
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if function is len and len(args) == 1 and isinstance(args[0], View):
             return self.subscript(self.attribute(args[0], "shape"), 0)
-        if function in (zip, enumerate) and not kwargs and all(isinstance(arg, View) for arg in args):
-            ranges = [*map(self.iterated, args)]
-            counted = [lambda position: position] if function is enumerate else []
-            items = [*counted, *(steps.item for steps in ranges)]
-            stop = size_value(functools.reduce(sizes.minimum, (arg.shape[0] for arg in args)))
-            return Range(0, stop, 1, False, lambda position: tuple(item(position) for item in items))
         if function not in _FACTORIES:
             return super().call(function, args, kwargs)
         kind, is_like = _FACTORIES[function]
@@ -151,6 +150,32 @@ class TensorInterpreter(Interpreter):
         type = TensorType.of(formulas.dtype_of(dtype) if dtype else like or inferred, known, self.device)
         values.computed_as(type.dtype)
         return View(self.buffer("a new tensor", self.filled(type, value)))
+
+    def _clone(self, view: View) -> View:
+        return self._overwrite(self._allocate("empty", view.buffer.type.dtype, self.attribute(view, "shape")), view)
+
+    def _overwrite(self, view: View, source: Any) -> View:
+        """Gives a whole tensor a number, or the elements of another."""
+        buffer, is_copy = view.buffer, isinstance(source, View)
+        if self.launch is not None or view.leading or (is_copy and source.leading):
+            raise Refusal("only whole tensors are filled or copied, outside the loops on the device", "Write a loop.")
+        if is_copy and len(source.shape) != len(view.shape):
+            raise Refusal(f"{source.buffer.name} and {buffer.name} differ in their number of dimensions")
+        for pair in zip(source.shape, view.shape, strict=True) if is_copy else ():
+            found, wanted = map(build.index, pair)
+            self.require(build.apply("eq", found, wanted), "value", "a size of {0} is copied to {1}", found, wanted)
+        self.commit()
+
+        def element(at: Sequence[Size]) -> Node:
+            if is_copy:
+                inside = functools.reduce(Node.__and__, map(build.in_range, at, source.shape), TRUE)
+                value = build.read(source.buffer.value, at, inside)
+            else:
+                value = values.scalar(source).node
+            return build.select(self.path.active, build.cast(value, buffer.type.dtype), build.read(buffer.value, at))
+
+        [buffer.value] = self.emit(write_nest(Nest([tabulate(stored_type(buffer), element)])))
+        return view
 
     # ---- elements
 
@@ -245,7 +270,10 @@ class TensorInterpreter(Interpreter):
         return self._narrowed(container, self.evaluate(target.slice)) if isinstance(container, View) else None
 
     def assign(self, target: ast.expr, value: Any) -> None:
-        if view := self._target(target):
+        whole = self._owner(target.value) if isinstance(target, ast.Subscript) and _takes_all(target) else None
+        if isinstance(whole, View):
+            self._overwrite(whole, value)
+        elif view := self._target(target):
             self._write(view, value, "set")
         else:
             super().assign(target, value)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -16,12 +16,21 @@ from torch import Tensor
 from kcompile import api
 from kcompile.errors import CompileError, Line, message
 from kcompile.frontend import private, recorder
-from kcompile.frontend.graph import Generated, Meta, contiguous_strides, leaves
+from kcompile.frontend.graph import Generated, Meta, contiguous_strides, leaves, mapped
 from kcompile.frontend.overlap import span
 from kcompile.frontend.session import session
+from kcompile.frontend.symbols import is_unbacked
 from kcompile.frontend.user_code import unobserved
 from kcompile.pipeline import compiling
 from kcompile.scalar.values import Refusal
+
+
+def is_dynamic(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and not number.node.expr.is_number
+
+
+def _settled(item: Any) -> Any:
+    return int(item) if isinstance(item, torch.SymInt) and not is_dynamic(item) else item
 
 
 class Lifted:
@@ -45,7 +54,21 @@ class Lifted:
         if recorder.current() is None:
             return self._compiled(*args, **kwargs)
         with unobserved(), compiling():
-            return self.traced(*args, **kwargs)
+            return self._specialising(args, kwargs)
+
+    def _specialising(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A recursion or a comprehension needs constants, so what has become dynamic is made constant again for it."""
+        given = list(leaves((args, kwargs)))
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        # The leading sizes come last, as the likeliest to go on changing.
+        numbers = [*given, *(size for x in tensors for size in x.shape[1:]), *(x.size(0) for x in tensors if x.dim())]
+        for number in numbers:
+            if is_dynamic(number) and not is_unbacked(number):
+                with suppress(CompileError):
+                    return self.traced(*args, **kwargs)
+                int(number)
+                args, kwargs = mapped(_settled, (args, kwargs))
+        return self.traced(*args, **kwargs)
 
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.nests import build
 from kcompile.nests.scalars import Carried, Node
@@ -26,6 +27,9 @@ class Refusal(Exception):
 
 
 class Checker(Protocol):
+    def require(self, holds: Node, error: str, message: str) -> None:
+        """Raises unless `holds`, on the paths that get here."""
+
     def checked(self, value: Node, holds: Node, error: str, message: str) -> Node:
         """`value`, having raised unless `holds`, on the paths that get here."""
 
@@ -34,6 +38,10 @@ class Construct:
     """A value that is no number, and that exists only in scalar code."""
 
     DESCRIPTION: ClassVar[str]
+
+    def operate(self, checker: Checker, kind: type[ast.AST], *operands: Any) -> Any:
+        """An operator that has this value among its operands."""
+        raise Refusal(f"expected a number, not {self.DESCRIPTION}")
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,10 @@ def scalar(value: Any) -> Scalar:
     return Scalar(build.constant(value, dtype), weak=dtype.is_float)
 
 
+def of_size(size: Size) -> Any:
+    return size if isinstance(size, int) else Scalar(build.index(size))
+
+
 def describe(value: Any) -> str:
     if isinstance(value, Scalar):
         return "a float" if value.node.dtype.is_float else "a number"
@@ -78,6 +90,9 @@ def describe(value: Any) -> str:
 
 def promoted(*values: Any, at_least: DType = DType.BOOL) -> tuple[list[Node], bool]:
     """The numbers in their common dtype, and whether that is a weak float."""
+    if at_least.is_float or is_float(*(value for value in values if not isinstance(value, int))):
+        # An integer that meets a float, such as a factorial, need not fit in 64 bits.
+        values = tuple(float(x) if isinstance(x, int) and 63 < x.bit_length() < 1024 else x for x in values)
     scalars = [scalar(value) for value in values]
     strong = [item.node.dtype for item in scalars if item.node.dtype.is_float and not item.weak]
     ranked = (DType.BOOL, DType.I64, DType.F32, DType.F64)
@@ -96,6 +111,10 @@ def on_floats(function: Callable[..., Node] | str, *values: Any) -> Scalar:
     return computed(function, *values, at_least=DType.F64)
 
 
+def as_float(value: Any) -> Scalar:
+    return on_floats(lambda x: x, value)
+
+
 def is_float(*values: Any) -> bool:
     return any(scalar(value).node.dtype.is_float for value in values)
 
@@ -103,7 +122,7 @@ def is_float(*values: Any) -> bool:
 def truth(value: Any) -> Node:
     if not isinstance(value, Scalar):
         if isinstance(value, Construct):
-            raise Refusal(f"{describe(value)} is neither true nor false", "Test one of its elements.")
+            raise Refusal(f"{describe(value)} is neither true nor false", "Compare it, or one of its elements.")
         return build.constant(bool(value), DType.BOOL)
     return value.node if value.node.dtype is DType.BOOL else build.apply("ne", value.node, 0)
 
@@ -178,7 +197,8 @@ def _plain(primitive: str, at_least: DType = DType.I64) -> Callable[..., Scalar]
 def _bitwise(primitive: str, at_least: DType) -> Callable[..., Scalar]:
     def apply(checker: Checker, *values: Any) -> Scalar:
         if is_float(*values):
-            raise Refusal("bitwise operators take integers and bools, not floats")
+            hint = ["A power is written with **."] if primitive == "xor" else []
+            raise Refusal("bitwise operators take integers and bools, not floats", *hint)
         return computed(primitive, *values, at_least=at_least)
 
     return apply
@@ -222,9 +242,14 @@ def operate(checker: Checker, kind: type[ast.AST], *operands: Any) -> Any:
     if kind not in OPERATORS:
         raise Refusal("this operator is not available in scalar code")
     python, ours = OPERATORS[kind]
+    for operand in operands:
+        if isinstance(operand, Construct):
+            return operand.operate(checker, kind, *operands)
+    # Joining and repeating tuples does not look at their items.
+    is_rearranged = kind in (ast.Add, ast.Mult) and all(isinstance(item, tuple | int) for item in operands)
     # Python would take forever over 9**9**9.
     is_vast = kind in (ast.Pow, ast.LShift) and all(isinstance(item, int) and abs(item) > 1 for item in operands)
-    if not all(map(is_known, operands)) or (is_vast and operands[0].bit_length() * operands[1] > 1 << 16):
+    if not (is_rearranged or is_known(operands)) or (is_vast and operands[0].bit_length() * operands[1] > 1 << 16):
         return ours(checker, *operands)
     try:
         return python(*operands)

@@ -88,6 +88,14 @@ def all_of_math(x, y):
     return total + math.copysign(x, y) + math.fmod(x, a / 3) + math.degrees(u)
 
 
+def more_functions(x, y):
+    z = (complex(x, y) / (1j + y) - 2).conjugate() ** -2
+    total = (
+        sum(x**k / math.factorial(k) for k in (3, 25)) + math.gamma(x) + round(y, 1) + math.isclose(x, y, rel_tol=0.5)
+    )
+    return total + z.imag + math.gcd(int(9 * x), 6) + math.factorial(int(abs(y) * 3)) + len((x,) * 2 + (y,))
+
+
 def test_relu3(target):
     x = torch.cat([torch.randn(100), torch.tensor([0.0, 1.0, math.nan, math.inf, -math.inf])])
     lifted = kcompile.elementwise(relu3, target=target)
@@ -95,7 +103,7 @@ def test_relu3(target):
     assert_same(scalar_peers.relu3, lifted, x[:102].requires_grad_(), target=target, grad=True)
 
 
-@pytest.mark.parametrize("function", [series, nested_search, short_loops, all_of_math])
+@pytest.mark.parametrize("function", [series, nested_search, short_loops, all_of_math, more_functions])
 def test_python_agrees(function, target):
     agrees(function, doubles(7, 1), doubles(11), target=target)
 
@@ -163,6 +171,15 @@ def test_changing_numbers_sizes_and_globals(monkeypatch):
     for gain in (3.0, 5.0, 7.0):
         monkeypatch.setitem(globals(), "GAIN", gain)
         torch.testing.assert_close(lifted(x, 1.0), gain * x.relu() + 1)
+
+
+def test_a_number_that_must_be_constant_stays_so():
+    def power(x, n):
+        return x * power(x, n - 1) if n else 1.0
+
+    lifted, x = kcompile.elementwise(power), torch.randn(5)
+    for n in (2, 3, 4):
+        torch.testing.assert_close(lifted(x, n), x**n)
 
 
 def test_it_pickles_and_takes_plain_numbers():

@@ -126,6 +126,34 @@ def iterates(x, y, out):
         out[0] -= value
 
 
+def escapes(out):
+    for i in prange(len(out)):
+        z, c = 0, complex(i / 8 - 2, 0.25)
+        for step in range(20):  # noqa: B007
+            z = z * z + c
+            if abs(z) > 2:
+                break
+        else:
+            step = -1
+        out[i] = step
+
+
+def discounts(rewards, points):
+    def length(row, power=2):
+        x, y = points[row]
+        return (x.abs() ** power + y.clamp(min=0) ** power).sqrt()
+
+    returns, found, total = rewards.clone(), False, 0.0
+    for k, t in enumerate(reversed(range(1, len(rewards))), 1):
+        total = rewards[t] + total * 0.9
+        returns[t] = total + k
+    for row in prange(len(points)):
+        if length(row) > 1:
+            found = True
+    if found:
+        rewards[:] = returns
+
+
 def csr():
     return torch.tensor([0, 3, 3, 4, 9]), torch.randint(4, (9,)), torch.randn(4), torch.randn(4)
 
@@ -151,6 +179,8 @@ CASES = {
     first_above: lambda: (torch.randn(40), 1.0, torch.zeros(1, dtype=torch.int64)),
     relax: lambda: (torch.randn(20) * 3, torch.zeros(20), 30),
     iterates: lambda: (torch.randn(4, 20), torch.randn(18), torch.zeros(4)),
+    escapes: lambda: (torch.empty(20, dtype=torch.int32),),
+    discounts: lambda: (torch.randn(30), torch.randn(9, 2)),
     prefix: lambda: (torch.tensor([5]), torch.randn(20)),
 }
 
@@ -244,7 +274,7 @@ def leaves_early(x, y):
 
 
 def slices(x, y):
-    y[:] = 0
+    y[1:] = 0
 
 
 def whole_tensor(x, y):
