@@ -93,3 +93,17 @@ def test_larger_matrices_are_library_calls(target):
     a = matrices(3, 6).requires_grad_()
     compiled = check(lambda a: torch.linalg.inv(a * 2), a, target=target, strict=False, grad=True)
     assert any("linalg_inv" in call.name for call in kcompile.explain(compiled, a.detach()).library_calls)
+
+
+def test_covariance(target):
+    def statistics(x, counts):
+        return torch.corrcoef(x), x.cov(fweights=counts, aweights=x[0].abs())
+
+    check(statistics, torch.randn(3, 9), torch.arange(9), target=target, strict=False)
+
+
+def test_the_residual_of_an_inverse_is_comparable_with_eagers():
+    x = torch.randn(20_000, 3, 3)
+    inverses = kcompile.compile(torch.linalg.inv, strict=True)(x), torch.linalg.inv(x)
+    ours, eager = ((x.double() @ inverse.double() - torch.eye(3)).abs().amax((1, 2)) for inverse in inverses)
+    assert all(ours.quantile(share) < 1.5 * eager.quantile(share) for share in (0.5, 0.99))

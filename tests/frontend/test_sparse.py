@@ -39,6 +39,26 @@ def test_dense_times_sparse(target):
     check(lambda x, a: torch.mm(input=x, mat2=a), dense(4, 9), matrix("csr"), target=target)
 
 
+def test_sparse_times_sparse(target):
+    check(lambda a, b: a @ b, matrix("uncoalesced"), matrix("coo", 7, 5), target=target)
+
+
+def test_a_batch_of_products(target):
+    batch = torch.stack([matrix("coo"), matrix("coo", seed=5)])
+    check(torch.bmm, batch, dense(2, 7, 3).requires_grad_(), target=target, grad=True)
+
+
+def test_a_branch_chooses_between_sparse_results():
+    def scaled(a):
+        return a * 2 if a.sum() > 0 else a * 3
+
+    assert_same(scaled, check(scaled, matrix("coo"), target="cpu"), -matrix("coo"), target="cpu")
+
+
+def test_products_follow_autocast():
+    check(torch.autocast("cpu")(lambda a, x: a @ x), matrix("coo"), dense(7, 3), target="cpu")
+
+
 def test_a_sparse_weight_and_a_sparse_increment(target):
     def step(x, weight, total):
         total += weight.to_sparse_coo()
@@ -166,7 +186,7 @@ def test_a_malformed_matrix_is_a_bounds_error(target, use):
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-@pytest.mark.parametrize("devices", itertools.product(["cpu", "cuda:0"], repeat=3), ids="-".join)
+@pytest.mark.parametrize("devices", [*itertools.product(["cpu", "cuda:0"], repeat=3)], ids="-".join)
 def test_addmm_on_every_mix_of_devices(layout, devices):
     def layer(bias, adjacency, x):
         return torch.addmm(bias, adjacency, x)
@@ -191,8 +211,7 @@ def test_addmm_on_every_mix_of_devices(layout, devices):
 @pytest.mark.parametrize(
     "function, a, complaint",
     [
-        (lambda a: a @ a.t(), matrix("coo"), "two sparse matrices"),
-        (lambda a: a * 2 if a.sum() > 0 else a, matrix("coo"), "sparse tensor"),
+        (lambda a: a.index_select(0, torch.arange(2)), matrix("coo"), "index_select on a sparse tensor"),
         (lambda a: a.div(2, rounding_mode="floor"), matrix("coo"), "div with these arguments"),
         (lambda a: a.mul_(2), matrix("coo"), "mul_ on a sparse tensor"),
         (lambda a: a.values(), dense(4, 4).to_sparse_bsr(2), "layout torch.sparse_bsr"),

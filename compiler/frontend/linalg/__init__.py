@@ -15,7 +15,7 @@ from torch import Tensor
 from kcompile.frontend import aten
 from kcompile.frontend.built import built
 from kcompile.frontend.graph import contiguous_strides, same_extents
-from kcompile.frontend.linalg import kernels
+from kcompile.frontend.linalg import covariance, kernels
 from kcompile.frontend.private import guard_or_false
 
 LARGEST = 4
@@ -104,8 +104,15 @@ def _fixed(x: Tensor) -> Tensor:
     return x.view(*x.shape[:-2], int(x.size(-1)), int(x.size(-1)))
 
 
+def _by_position(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With the tensors that were given by name among the positional arguments."""
+    named = [name for name in ("input", "A", "B") if name in kwargs]
+    return (*args, *map(kwargs.get, named)), {key: item for key, item in kwargs.items() if key not in named}
+
+
 def _of_one(kind: _Kind) -> Callable[..., Tensor]:
     def rule(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+        args, kwargs = _by_position(args, kwargs)
         is_plain = len(args) == 1 and not kwargs and _is_small(*args)
         return _Small.apply(kind, _fixed(args[0])) if is_plain else function(*args, **kwargs)
 
@@ -113,6 +120,7 @@ def _of_one(kind: _Kind) -> Callable[..., Tensor]:
 
 
 def _cholesky(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = _by_position(args, kwargs)
     if len(args) != 1 or kwargs.keys() - {"upper"} or not _is_small(*args):
         return function(*args, **kwargs)
     x = _fixed(args[0])
@@ -120,6 +128,7 @@ def _cholesky(function: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _solve(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = _by_position(args, kwargs)
     if len(args) != 2 or kwargs.keys() - {"left"} or not _is_small(*args) or not args[1].dim():
         return function(*args, **kwargs)
     x, sides, is_left = _fixed(args[0]), args[1], kwargs.get("left", True)
@@ -140,4 +149,6 @@ RULES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([torch.linalg.det, torch.det, Tensor.det], _of_one(_DETERMINANT)),
     **dict.fromkeys([torch.linalg.cholesky, torch.cholesky, Tensor.cholesky], _cholesky),
     torch.linalg.solve: _solve,
+    **dict.fromkeys([torch.cov, Tensor.cov], covariance.cov),
+    **dict.fromkeys([torch.corrcoef, Tensor.corrcoef], covariance.corrcoef),
 }

@@ -33,6 +33,10 @@ class Matrix:
         return len(self.shape) - (self.values.dim() - 1)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
     def nnz(self) -> Any:
         return self.values.size(0)
 

@@ -1,4 +1,4 @@
-"""Products of a sparse matrix with dense ones, and their gradients."""
+"""Products of a sparse matrix with dense and sparse ones, and their gradients."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from kcompile.dialects.types import TensorType
 from kcompile.frontend import aten, private
 from kcompile.frontend.built import built
 from kcompile.frontend.recorder import requires_grad
-from kcompile.frontend.sparse.matrix import CSC, CSR, Matrix
-from kcompile.frontend.sparse.structure import as_coo, coordinates
+from kcompile.frontend.sparse.matrix import COO, CSC, CSR, Matrix
+from kcompile.frontend.sparse.structure import as_coo, converted, coo, coordinates
 
 _COMBINERS = {"sum": "add", "amax": "max", "amin": "min"}
 
@@ -88,14 +88,34 @@ class _Sum(torch.autograd.Function):
         return None, None, to_x, to_values, *[None] * len(indices)
 
 
-def spmm(matrix: Matrix, x: Tensor, reduce: str = "sum") -> Tensor:
-    if len(matrix.shape) != 2 or matrix.sparse_dim != 2 or x.dim() != 2:
-        raise RuntimeError(f"a sparse product takes two matrices, not {len(matrix.shape)} and {x.dim()} dimensions")
-    if matrix.values.dtype != x.dtype or x.dtype is torch.bool:
-        raise RuntimeError(f"a sparse product needs numbers of one dtype, not {matrix.values.dtype} and {x.dtype}")
+def _check_factors(left: Matrix, right: Matrix | Tensor) -> None:
+    ranks = [len(left.shape), len(right.shape)]
+    if ranks != [2, 2] or any(isinstance(x, Matrix) and x.sparse_dim != 2 for x in (left, right)):
+        raise RuntimeError(f"a sparse product takes two matrices, not {ranks[0]} and {ranks[1]} dimensions")
+    if left.dtype != right.dtype or left.dtype is torch.bool:
+        raise RuntimeError(f"a sparse product needs numbers of one dtype, not {left.dtype} and {right.dtype}")
     torch._check(
-        matrix.shape[1] == x.size(0), lambda: f"sizes {list(matrix.shape)} and {list(x.shape)} do not multiply"
+        left.shape[1] == right.shape[0], lambda: f"sizes {list(left.shape)} and {list(right.shape)} do not multiply"
     )
+
+
+def spgemm(left: Matrix, right: Matrix) -> Matrix:
+    """Pairs each entry (i, k) with those of row k, and leaves adding up the terms to the coalescing."""
+    _check_factors(left, right)
+    right = converted(right, CSR)
+    (rows, inner), (_, columns), pointers = coordinates(left), coordinates(right), right.indices[0].long()
+    stops = pointers.index_select(0, inner + 1)
+    counts = stops - pointers.index_select(0, inner)
+    mine = torch.repeat_interleave(counts)
+    theirs = torch.arange(mine.size(0), device=mine.device) + (stops - counts.cumsum(0)).index_select(0, mine)
+    places = rows.index_select(0, mine), columns.index_select(0, theirs)
+    terms = left.values.index_select(0, mine) * right.values.index_select(0, theirs)
+    product = coo((left.shape[0], right.shape[1]), places, terms, False, True)
+    return product if left.layout is COO else converted(product, CSR)
+
+
+def spmm(matrix: Matrix, x: Tensor, reduce: str = "sum") -> Tensor:
+    _check_factors(matrix, x)
     reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
     if reduce not in (*_COMBINERS, "mean") or (reduce != "sum" and matrix.layout is not CSR):
         raise RuntimeError(f"reduce must be sum or, for CSR, mean, amax or amin; not {reduce!r}")

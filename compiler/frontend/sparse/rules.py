@@ -18,13 +18,14 @@ from kcompile.frontend.built import built
 from kcompile.frontend.graph import leaves, mapped, same_extents
 from kcompile.frontend.sparse import structure
 from kcompile.frontend.sparse.matrix import COO, CSC, CSR, Matrix, Sparse
-from kcompile.frontend.sparse.products import dots, in_ir, layout_name, spmm
+from kcompile.frontend.sparse.products import dots, in_ir, layout_name, spgemm, spmm
 from kcompile.frontend.sparse.structure import added_to, as_coo, coalesced, coo, coordinates, settled, transposed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _RULES: dict[str, Callable[..., Any]] = {}
 # What torch calls the operands that rules take by position, in the order that they come in.
 _OPERAND_NAMES = ("input", "self", "mat", "sparse", "mat1", "mat2", "vec", "dense", "other", "exponent", "weight")
+_AUTOCAST = frozenset("mm mv matmul __matmul__ linalg_matmul bmm linear addmm _sparse_mm _sparse_addmm".split())
 
 
 def _rule(names: str) -> Callable[[_Function], _Function]:
@@ -56,8 +57,20 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = mapped(lambda item: item.matrix if isinstance(item, Sparse) else item, (tuple(args), kwargs))
     if function not in CONSTRUCTORS and name not in ("to", "type_as"):
         _show_devices(name, [item for item in leaves((args, kwargs)) if isinstance(item, Matrix | Tensor)])
+    if name in _AUTOCAST and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        args, kwargs = mapped(_autocast, (args, kwargs))
     result = _RULES[name](*args, **kwargs)
     return Sparse.of(result) if isinstance(result, Matrix) else result
+
+
+def _autocast(operand: Any) -> Any:
+    """In the dtype that autocast gives a dense product of such a tensor."""
+    if isinstance(operand, Matrix):
+        return operand.holding(_autocast(operand.values))
+    if not isinstance(operand, Tensor) or not operand.is_floating_point():
+        return operand
+    empty = operand.new_empty((0, 0))
+    return operand.to(torch.mm(empty, empty).dtype)
 
 
 def _show_devices(name: str, operands: list[Matrix | Tensor]) -> None:
@@ -311,12 +324,24 @@ def _add_in_place(dense: Any, other: Any, *, alpha: Any = 1) -> Tensor:
 
 
 @_rule("mm spmm dsmm _sparse_mm")
-def _mm(left: Any, right: Any, reduce: str = "sum") -> Tensor:
-    if isinstance(right, Matrix):
-        if isinstance(left, Matrix):
-            _refuse("a product of two sparse matrices")
-        return spmm(transposed(right, 0, 1), left.t()).t()
-    return spmm(left, right, reduce)
+def _mm(left: Any, right: Any, reduce: str = "sum") -> Any:
+    if not isinstance(right, Matrix):
+        return spmm(left, right, reduce)
+    if reduce != "sum":
+        raise RuntimeError(f"reduce={reduce!r} needs a dense second operand")
+    return spgemm(left, right) if isinstance(left, Matrix) else spmm(transposed(right, 0, 1), left.t()).t()
+
+
+@_rule("bmm")
+def _bmm(left: Any, right: Any) -> Tensor:
+    """As one product, whose sparse matrix has the batch along its diagonal."""
+    if isinstance(right, Matrix) or _only(left, COO).sparse_dim != 3 or len(left.shape) != 3:
+        _refuse("bmm of anything but a COO tensor of 3 sparse dimensions and a dense tensor")
+    (count, rows, inner), (batch, row, column) = left.shape, coordinates(left)
+    if right.dim() != 3 or not same_extents((count, inner), right.shape[:2]):
+        raise RuntimeError(f"sizes {list(left.shape)} and {list(right.shape)} do not multiply")
+    blocks = coo((count * rows, count * inner), [batch * rows + row, batch * inner + column], left.values, False, False)
+    return spmm(blocks, right.flatten(0, 1)).unflatten(0, (count, rows))
 
 
 @_rule("mv")
@@ -327,7 +352,7 @@ def _mv(matrix: Any, vector: Any) -> Tensor:
 
 
 @_rule("matmul __matmul__ linalg_matmul")
-def _matmul(left: Any, right: Any) -> Tensor:
+def _matmul(left: Any, right: Any) -> Any:
     if isinstance(right, Tensor) and right.dim() == 1:
         return _mv(left, right)
     if isinstance(left, Tensor) and left.dim() != 2:
@@ -341,13 +366,15 @@ def _matmul(left: Any, right: Any) -> Tensor:
 @_rule("linear")
 def _linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     product = _matmul(x, _t(weight) if isinstance(weight, Matrix) else weight.t())
+    if isinstance(product, Matrix):
+        _refuse("linear of two sparse tensors")
     return product if bias is None else product + bias
 
 
-def _blended(base: Any, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+def _blended(base: Any, product: Any, beta: Any, alpha: Any) -> Tensor:
     """With a `beta` of zero, eager ignores even a NaN in the base."""
-    if isinstance(base, Matrix):
-        _refuse("adding a product to a sparse tensor")
+    if isinstance(base, Matrix) or isinstance(product, Matrix):
+        _refuse("addmm with a sparse input or with two sparse factors")
     if base.dtype != product.dtype:
         raise RuntimeError(f"the operands must have one dtype, not {base.dtype} and {product.dtype}")
     base = base.expand_as(product)
@@ -416,9 +443,8 @@ def _softmax(is_log: bool, a: Matrix, dim: int, dtype: torch.dtype | None = None
     pools = structure.keys(replace(a, shape=tuple(shape)), [places[d] for d in others] or [places[0] * 0])
     zeros = values.new_zeros((torch.Size(shape).numel(), *values.shape[1:]))
     wide = pools.reshape(-1, *[1] * (values.dim() - 1)).expand_as(values)
-    shifted = values - torch.full_like(zeros, -torch.inf).scatter_reduce(0, wide, values.detach(), "amax").index_select(
-        0, pools
-    )
+    peaks = torch.full_like(zeros, -torch.inf).scatter_reduce(0, wide, values.detach(), "amax")
+    shifted = values - peaks.index_select(0, pools)
     totals = zeros.index_add(0, pools, shifted.exp()).index_select(0, pools)
     return a.holding(shifted - totals.log() if is_log else shifted.exp() / totals)
 

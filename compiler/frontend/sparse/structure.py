@@ -15,7 +15,7 @@ from kcompile.dialects import loops
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.errors import BoundsError, message
-from kcompile.frontend import aten, recorder
+from kcompile.frontend import aten, private, recorder
 from kcompile.frontend.aten.selection import owners
 from kcompile.frontend.built import built
 from kcompile.frontend.sparse.matrix import COO, CSC, CSR, Form, Matrix, Sparse
@@ -202,5 +202,6 @@ def sampled(dense: Tensor, matrix: Matrix) -> Tensor:
 
 def leaving(sparse: Sparse) -> tuple[Any, ...]:
     """The arguments of `assemble` for a tensor that a call returns."""
-    matrix = settled(sparse.matrix)
+    with private.enable_python_dispatcher():  # the number of entries may come from data
+        matrix = settled(sparse.matrix)
     return Form(matrix.layout, matrix.is_coalesced), matrix.shape, matrix.values, *matrix.indices
