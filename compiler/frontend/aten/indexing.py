@@ -248,16 +248,16 @@ def _layout(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[tuple[Ten
 
 
 def _subscripts(b: Call, x: Tensor, placed: Sequence[tuple[Tensor, int, int]], count: Size) -> list[_Subscript]:
-    """`count` is how many elements the mask selects, if there is one. Then the other indices must be single."""
+    """`count` is how many elements the mask selects, if there is one.
+
+    The other indices must then be single, or be known to have that length, as in `x[mask, labels[mask]]`.
+    """
     subscripts = []
     for index, dim, width in placed:
         if index.dtype in _MASKS:
-            decline_unless(
-                all(
-                    other is index or (other.shape in ((), (1,)) and other.dtype not in _MASKS)
-                    for other, _, _ in placed
-                )
-            )
+            fitting = [(), (1,), *(found.shape for found in b.found_before(index))]
+            others = [other for other, place, _ in placed if place != dim]
+            decline_unless(all(other.shape in fitting and other.dtype not in _MASKS for other in others))
             _expect_mask_fits(b, x, index, dim)
             subscripts.append(_Subscript(b.positions(b.cast(index, DType.BOOL), count), dim, width, "given"))
         else:
@@ -302,9 +302,12 @@ def _index_put(
         b.refuse(f"the values are {values.dtype.torch_name}, but the tensor is {base.dtype.torch_name}")
     trailing = len(kept) - leading
     count = values.shape[-trailing - 1] if values.rank > trailing else 1
-    if is_masked and count == 1:
+    if is_masked and count == 1 and len(placed) > 1:
+        found = [found for index, _, _ in placed for found in b.found_before(index)]
+        decline_unless(found)
+        count = found[0].numel
+    elif is_masked and count == 1:
         # Every selected place gets the same values, so nothing needs counting.
-        decline_unless(len(placed) == 1)
         _expect_mask_fits(b, base, mask, first)
         _expect_broadcast(b, values, (*base.shape[:first], 1, *base.shape[first + width :]))
         padded = ((1,) * (len(kept) + 1) + values.shape)[-len(kept) - 1 :]

@@ -53,6 +53,9 @@ def _is_tensor(item: Any) -> bool:
 
 
 def _probe(call: Call, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    extents = [size for item in leaves((args, kwargs)) if _is_tensor(item) for size in item.type.shape]
+    if 0 in extents and not all(isinstance(size, int) for size in extents):
+        return  # Whether an index into an empty tensor is refused depends on a size that is not known yet.
     # Zero is an index into anything, and one divides anything.
     fill = torch.ones if torch.Tag.pointwise in op.tags or "div" in call.name else torch.zeros
 

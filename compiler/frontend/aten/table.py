@@ -15,7 +15,7 @@ from xdsl.ir import Block
 from kcompile.dialects import host, scatter, sizes
 from kcompile.dialects.accesses import may_equal
 from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import DType, TensorType, type_of
+from kcompile.dialects.types import DType, TensorType
 from kcompile.errors import CompileError, Line, message
 from kcompile.frontend.aten.builder import Builder, Tensor
 from kcompile.nests.scalars import Place
@@ -112,11 +112,15 @@ class Call(Builder):
         else:
             self.require(value, "eq", size, f"{self.name}: the data gives a size of {{0}} where {{1}} is needed")
 
+    def found_before(self, mask: Tensor) -> list[Tensor]:
+        """The `positions` of this mask that earlier ops have taken."""
+        ops = (use.operation for use in mask.value.uses)
+        return [Tensor(op.result) for op in ops if isinstance(op, scatter.NonzeroOp) and op.parent is self.block]
+
     def positions(self, mask: Tensor, count: Size) -> Tensor:
         """Where, in row-major order, the mask is true. There are `count` such places."""
-        for use in mask.value.uses:
-            op = use.operation
-            if isinstance(op, scatter.NonzeroOp) and op.parent is self.block and type_of(op.result).shape == (count,):
-                return Tensor(op.result)
+        for found in self.found_before(mask):
+            if found.shape == (count,):
+                return found
         self.measure(count, self.sum(mask))
         return Tensor(self.add(scatter.NonzeroOp.of(mask.value, self.tensor_type(DType.I64, [count])))[0])

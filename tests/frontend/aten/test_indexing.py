@@ -53,6 +53,15 @@ def test_halves_accumulate_widely_but_a_few_rows_of_a_table_copy_nothing(target)
     assert total.item() == 512
 
 
+def test_a_mask_beside_an_index_of_its_own_length(target):
+    def labelled(x, mask, labels):
+        picked = x[mask, labels[mask]]
+        x[mask, labels[mask]] = 0.5
+        return picked
+
+    check(labelled, randn(9, 4), randn(9, seed=1) > 0, randint(4, 9), target=target)
+
+
 def test_subscripts(target):
     def read(x, i, j):
         return x[i], x[:, i, j], x[i, :, j], x[i[:, None], j], x[..., -j - 1], x.take(-i)
