@@ -30,6 +30,9 @@ ARCHITECTURES = {
     120: (12, 8),
 }
 
+# Parameters of 8 bytes that a kernel may have, and may have from PTX 8.1, for which the driver must support CUDA 12.1.
+_FEW_PARAMETERS, _MOST_PARAMETERS = 512, 4095
+
 _SAFE_INTRINSIC = re.compile(
     r"llvm\.(?:(?:sqrt|fabs|floor|ceil|trunc|rint|nearbyint|round|roundeven|copysign|fma|fmuladd|minnum|maxnum|minimum"
     r"|maximum|abs|smin|smax|umin|umax|ctpop|ctlz|cttz|fshl|fshr|bitreverse|fptosi\.sat|fptoui\.sat|expect|is\.fpclass"
@@ -57,10 +60,10 @@ def entry_name(text: str) -> str:
 
 
 @functools.cache
-def _machine(arch: str) -> llvm.TargetMachine:
+def _machine(arch: str, features: str = "") -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=architecture(arch), opt=2)
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=architecture(arch), features=features, opt=2)
 
 
 def with_header(body: str, arch: str) -> str:
@@ -74,7 +77,7 @@ def from_llvm(body: str, arch: str, libdevice: Path | None = None) -> str:
     library = libdevice if "@__nv_" in body else None
     text = with_header(body, arch)
     stamp = (str(library), library.stat().st_size, library.stat().st_mtime_ns) if library else None
-    key = cache.key(text, architecture(arch), str(llvm.llvm_version_info), str(stamp))
+    key = cache.key(text, architecture(arch), _features(text, arch), str(llvm.llvm_version_info), str(stamp))
     return cache.cached(key, lambda: _compile(text, arch, library).encode()).decode()
 
 
@@ -88,8 +91,18 @@ def _require_lowerable(body: str) -> None:
         raise CompileError(f"the GPU backend cannot compile the LLVM instruction {match[1].split()[0]}")
 
 
+def _features(text: str, arch: str) -> str:
+    """Asks for no newer PTX than the kernels need. One older than the architecture's own would end the process."""
+    count = max((listed.count(",") + 1 for listed in re.findall(r"^define ptx_kernel .*", text, re.M)), default=0)
+    if count > _MOST_PARAMETERS:
+        what = f"a kernel would have {count} tensors and sizes, and one on a GPU can have {_MOST_PARAMETERS}"
+        raise CompileError(message(what, None, ["Stack the tensors outside the function."]))
+    is_older = ARCHITECTURES[int(architecture(arch).removeprefix("sm_"))] < (12, 1)
+    return "+ptx81" if count > _FEW_PARAMETERS and is_older else ""
+
+
 def _compile(text: str, arch: str, libdevice: Path | None) -> str:
-    machine, context = _machine(arch), llvm.create_context()
+    machine, context = _machine(arch, _features(text, arch)), llvm.create_context()
     module = llvm.parse_assembly(text, context)
     module.verify()
     if libdevice:

@@ -39,6 +39,14 @@ def test_any_file_name_assembles():
     assert assemble(text, "sm_80")[0] > 0
 
 
+@needs_ptxas
+def test_a_kernel_with_more_than_4_kib_of_parameters_assembles():
+    parameters = ", ".join(f"i64 %p{k}" for k in range(600))
+    assert (
+        assemble(ptx.from_llvm(f"define ptx_kernel void @k({parameters}) {{\n ret void\n}}", "sm_75"), "sm_75")[0] > 0
+    )
+
+
 @pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.name in POINTWISE | REDUCTIONS], ids=named)
 def test_dense_workloads_use_the_sectors_that_they_touch(workload):
     assert sector_use(count(workload, 0.02)) >= 0.9
