@@ -7,7 +7,7 @@ import codecs
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, module_from_spec
 from pathlib import Path
@@ -83,7 +83,7 @@ class Script:
             return (), given
         if given is None:
             raise UsageError(f"{provider}() in {self.path.name} returns None. It should return a list of arguments.")
-        return (tuple(given) if isinstance(given, tuple | list) else (given,)), {}
+        return (tuple(given) if isinstance(given, tuple | list | Generator) else (given,)), {}
 
     def _definitions(self) -> dict[str, ast.FunctionDef | ast.ClassDef]:
         return {node.name: node for node in self.tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
@@ -101,6 +101,7 @@ class Script:
         }
         candidates = [name for name in definitions if self._is_candidate(name) and name not in helpers]
         decorated = [name for name, value in vars(self.module).items() if is_compiled(value)]
+        candidates = candidates or [name for name, value in vars(self.module).items() if _is_assigned_program(value)]
         for names in ([name for name in decorated if name in candidates], decorated, candidates):
             if len(names) == 1:
                 return names[0]
@@ -112,6 +113,10 @@ class Script:
         value = getattr(self.module, name, None)
         runnable = issubclass(value, torch.nn.Module) if inspect.isclass(value) else callable(value)
         return runnable and not name.startswith("_") and name not in _NOT_CANDIDATES
+
+
+def _is_assigned_program(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) or (inspect.isfunction(value) and value.__name__ == "<lambda>")
 
 
 def is_compiled(value: Any) -> bool:

@@ -66,6 +66,11 @@ def test_explain_is_the_default(kcompile):
     assert status == 0 and "1 kernel" in output and "program.py:7" in output
 
 
+def test_a_module_object_and_inputs_that_are_yielded(kcompile):
+    source = "import torch\nnet = torch.nn.Tanh()\ndef get_inputs():\n    yield torch.randn(3)\n"
+    assert kcompile(source, "--run") == (0, "net on cpu matches eager\n")
+
+
 def test_run_and_bench(kcompile):
     status, output = kcompile(SCALE, "--bench")
     assert status == 0 and "scale on cpu matches eager" in output and "x as fast" in output
