@@ -28,6 +28,7 @@ class _Graph:
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self.module, self.__name__ = module, "graph"
+        self.floats = {node for node in module.graph.find_nodes(op="placeholder") if _is_wrapped_float(node)}
 
     def __call__(self, *args: Any) -> Any:
         values: dict[torch.fx.Node, Any] = dict(zip(self.module.graph.find_nodes(op="placeholder"), args, strict=True))
@@ -41,12 +42,21 @@ class _Graph:
     def _function(self, node: Any) -> Callable[..., Any]:
         if node.op == "call_function":
             return functions.callee(node.target)
+        if node.op == "call_method" and node.args[0] in self.floats:
+            return lambda number: number
         if node.op == "call_method":
             return lambda owner, *args, **kwargs: getattr(owner, node.target)(*args, **kwargs)
         if node.op == "output":
             return lambda results: tuple(results) if isinstance(results, (list, tuple)) else results
         found = operator.attrgetter(node.target)(self.module)
         return found if node.op == "call_module" else lambda: found
+
+
+def _is_wrapped_float(node: Any) -> bool:
+    """Dynamo passes a Python float that may change as a tensor, and unwraps it in the graph."""
+    if not getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False):
+        return False
+    return all(user.op == "call_method" and user.target == "item" for user in node.users)
 
 
 def _line_of(node: torch.fx.Node) -> Line | None:
@@ -67,4 +77,9 @@ def backend(
         for dim, size in enumerate(example.shape if isinstance(example, torch.Tensor) else ()):
             if isinstance(size, torch.SymInt):
                 compiled.history.presume(extent_key(path, example.dim(), "size", dim), str(size))
-    return compiled
+    wrapped = [node in compiled.__wrapped__.floats for node in graph.graph.find_nodes(op="placeholder")]
+    if not any(wrapped):
+        return compiled
+    return lambda *args: compiled(
+        *(arg.item() if is_float else arg for arg, is_float in zip(args, wrapped, strict=True))
+    )

@@ -32,3 +32,10 @@ def test_options_and_the_users_line():
     compiled = torch.compile(lookup, backend="kcompile", options={"strict": True})
     with pytest.raises(kcompile.BoundsError, match=r"return table\[ids\] \+ 1"):
         compiled(torch.ones(3), torch.tensor([0, 3]))
+
+
+def test_floats_that_dynamo_passes_as_tensors():
+    norm = torch.nn.BatchNorm1d(3, eps=0.5).eval()
+    compiled = torch.compile(lambda x, gain: norm(x) * gain, backend="kcompile", dynamic=True)
+    for x, gain in [(torch.randn(4, 3), 0.5), (torch.randn(5, 3), 1.5)]:
+        torch.testing.assert_close(compiled(x, gain), norm(x) * gain)

@@ -129,6 +129,9 @@ def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
 
     if isinstance(index, Tensor) and index.dtype is torch.bool and not index.dim():
         return function(tensor[None], index[None], *value)
+    first, *others = (index or [None]) if type(index) is tuple else (index,)
+    if _is_position(first) and not value and active().is_per_sample:  # as a number, it could not differ across samples
+        return _indexing(function, function(tensor, first[None])[0], tuple(others))
     items = [number(item) for item in (index if type(index) is tuple else (index,))]
     if not any(isinstance(item, torch.SymInt) for item in items):
         return function(tensor, tuple(items) if type(index) is tuple else items[0], *value)
@@ -168,9 +171,9 @@ def bare_test(function: Any, value: Any) -> bool:
         raise
 
 
-def _squeeze(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _squeeze(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """torch takes a size from data not to be 1. Here the trace forks on it, or else the program checks it."""
-    named = list(leaves((args, kwargs))) or range(tensor.dim())
+    tensor, named = input, list(leaves((args, kwargs))) or range(input.dim())
     dims = sorted({range(tensor.dim())[dim] for dim in named}, reverse=True) if tensor.dim() else []
     for dim in dims:
         size, tracing = tensor.size(dim), session()
@@ -189,6 +192,8 @@ def _tensor_split(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> A
     points = args[0] if args else kwargs.get("tensor_indices_or_sections")
     if not isinstance(points, Tensor):
         return function(tensor, *args, **kwargs)
+    if _is_position(points):
+        return function(tensor, int(points.item()), *args[1:], **{k: v for k, v in kwargs.items() if k == "dim"})
     if points.dim() != 1 or points.dtype != torch.int64:
         raise active().refusal("tensor_split takes a number of sections, or a 1-D int64 tensor of split points")
     dim, ends = args[1] if len(args) > 1 else kwargs.get("dim", 0), [None, *(p.item() for p in points.unbind()), None]
@@ -211,6 +216,15 @@ def _without_vendor_kernels(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def _ctc_loss(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """torch copies lists of lengths straight into a tensor's memory."""
+
+    def tensor(item: Any) -> Any:
+        return _from_data(torch.tensor, item, device=torch.device("cpu")) if isinstance(item, (list, tuple)) else item
+
+    return _without_vendor_kernels(function, *map(tensor, args), **{key: tensor(item) for key, item in kwargs.items()})
+
+
 def _with_branches(function: Any, *args: Any, **kwargs: Any) -> Any:
     """One of torch's own functions that checks its data with `if`."""
     twin = FunctionType(rewritten(function) or function.__code__, function.__globals__, argdefs=function.__defaults__)
@@ -226,7 +240,8 @@ _Tensor: Any = Tensor
 ADAPTERS: dict[Any, Callable[..., Any]] = {
     **derivatives.RULES,
     **linalg.RULES,
-    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.ctc_loss], _without_vendor_kernels),
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _without_vendor_kernels),
+    F.ctc_loss: _ctc_loss,
     **dict.fromkeys([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm], _without_vendor_kernels),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexing),
     **dict.fromkeys(

@@ -136,9 +136,10 @@ class _Join:
         if len(tensors) == 2:
             paths.check_alike(tensors[0], tensors[1], sizes_may_differ=True)
         elif len(numbers) == 2:
-            if not (isinstance(self.condition, Tensor) and session().is_testing and kind_of(numbers[0]) is bool):
+            is_test = session().is_testing and kind_of(numbers[0]) is bool
+            if not (isinstance(self.condition, Tensor) and (is_test or self.recorder.is_per_sample)):
                 return self._result(*pair)
-            tensors = [Meta.of(self.condition)]
+            tensors = [paths.per_sample(self.condition, *numbers)]
         elif not (tensors and numbers and not tensors[0].shape and paths.fits(numbers[0], tensors[0])):
             raise Unmergeable(f"{paths.describe(pair[0])} on one path and {paths.describe(pair[1])} on another")
         converted = []

@@ -200,6 +200,10 @@ class _Attempt:
         root, results = self.recorder.root, Results(self.inputs)
         relevant = [node for node in root.effects if isinstance(node.target, (Require, Control)) or node.is_random]
         root.effects = [node for node in relevant if node.order <= before]
+        if self.session.draws_from_outside:
+            raise self.recorder.refusal(
+                "a generator is drawn from before a value from data is needed", "Draw after it."
+            )
         after = results.test_lines(answer)
         stage, symbols = self._stage(results)
         return Captured(stage, self.inputs, results, symbols, after, is_test=True)

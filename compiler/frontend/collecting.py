@@ -31,6 +31,13 @@ class Appender:
     def append(self, item: Any) -> None:
         self.items.append(item)
 
+    def extend(self, items: Any) -> None:
+        self.items += items
+
+    def __iadd__(self, items: Any) -> Appender:
+        self.extend(items)
+        return self
+
     def __getitem__(self, index: Any) -> Any:
         if type(index) is not int or index != -1 or not (self.items or self._latest is not None):
             raise TypeError("the list is read inside the loop")
@@ -44,27 +51,29 @@ class Appender:
 class Collected(UserList[Any]):
     """The list after the loop: what it held before, then the rows of a tensor, split only if they are asked for."""
 
-    def __init__(self, earlier: Any = (), rows: Tensor | None = None) -> None:
-        self._earlier, self._rows = list(earlier), rows
+    def __init__(self, earlier: Any = (), rows: Any = None, holds_numbers: bool = False) -> None:
+        self.earlier, self.rows, self.holds_numbers = list(earlier), rows, holds_numbers
 
     @cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
-        return self._earlier if self._rows is None else [*self._earlier, *self._rows.unbind(0)]
+        return self.earlier if self.rows is None else [*self.earlier, *map(self.row, range(self.rows.size(0)))]
 
     @property
-    def _is_whole(self) -> bool:
-        return self._rows is not None and "data" not in vars(self)
+    def is_whole(self) -> bool:
+        return self.rows is not None and "data" not in vars(self)
+
+    def row(self, index: Any) -> Any:
+        return self.rows[index].item() if self.holds_numbers else self.rows[index]
 
     def size(self) -> Any:
         """`len`, which may be symbolic."""
-        return len(self._earlier) + self._rows.size(0) if self._is_whole else len(self.data)  # type: ignore[union-attr]
+        return len(self.earlier) + self.rows.size(0) if self.is_whole else len(self.data)
 
     def __getitem__(self, index: Any) -> Any:
-        if self._rows is not None and self._is_whole:
-            if type(index) is int and index == -1 and guard_or_false(self._rows.size(0) > 0):
-                return self._rows[-1]
-            if isinstance(index, slice) and index == slice(None, None, -1):
-                return Collected((), torch.cat(self.pieces(0, stacks=True)).flip(0))
+        if self.is_whole and type(index) is int and index == -1 and guard_or_false(self.rows.size(0) > 0):
+            return self.row(-1)
+        if self.is_whole and isinstance(index, slice) and index == slice(None, None, -1) and not self.holds_numbers:
+            return Collected((), torch.cat(self.pieces(0, stacks=True)).flip(0))
         return super().__getitem__(index)
 
     def __copy__(self) -> Collected:
@@ -72,13 +81,18 @@ class Collected(UserList[Any]):
 
     def pieces(self, dim: int, stacks: bool) -> list[Tensor]:
         """Tensors to concatenate along `dim`."""
-        if self._rows is None or not self._is_whole:
+        if self.holds_numbers or not self.is_whole:
             return [item.unsqueeze(dim) if stacks else item for item in self.data]
-        earlier = [item.unsqueeze(dim) if stacks else item for item in self._earlier]
+        earlier = [item.unsqueeze(dim) if stacks else item for item in self.earlier]
         if stacks:
-            return [*earlier, self._rows.movedim(0, dim)]
-        dim = range(self._rows.dim() - 1)[dim]
-        return [*earlier, self._rows.movedim(0, dim).flatten(dim, dim + 1)]
+            return [*earlier, self.rows.movedim(0, dim)]
+        dim = range(self.rows.dim() - 1)[dim]
+        return [*earlier, self.rows.movedim(0, dim).flatten(dim, dim + 1)]
+
+
+def split(rows: Tensor, holds_numbers: bool) -> list[Any]:
+    """The items of a collected list that a call returns."""
+    return rows.tolist() if holds_numbers else [row.clone() for row in rows]
 
 
 def joining(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -91,3 +105,11 @@ def joining(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return torch.cat(args[0].pieces(dim, function is torch.stack), dim, **kwargs).contiguous()
 
     return join
+
+
+def stacking_rows(items: Any, **kwargs: Any) -> Tensor:
+    """`torch.vstack`."""
+    if not isinstance(items, Collected) or not items.is_whole:
+        return torch.vstack(list(items), **kwargs)
+    rows = items.rows.reshape(items.rows.size(0), -1) if items.rows.dim() < 3 else items.rows.flatten(0, 1)
+    return torch.vstack([*items.earlier, rows], **kwargs)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kcompile import limits
-from kcompile.frontend import private, schemas, views
+from kcompile.frontend import generators, private, schemas, views
 from kcompile.frontend.graph import Constant, Meta, Value, leaves, mapped, same_extents
 from kcompile.frontend.overlap import check_writable
 from kcompile.frontend.recorder import PLAIN_TYPES, Recorder, active
@@ -39,6 +39,10 @@ _FILLS: dict[Any, Any] = {
     **dict.fromkeys([aten.ones_like, aten.new_ones], 1),
     **dict.fromkeys([aten.full_like, aten.new_full, aten.fill], None),
 }
+
+# The position of `dim`, which their fake implementations get wrong if it is negative.
+_UNIQUE_DIMS = {aten.unique_dim.default: 1, aten.unique_dim_consecutive.default: 1, aten.unique_consecutive.default: 3}
+_CPU = torch.device("cpu")
 
 
 def _ctc_loss(log_probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -103,6 +107,12 @@ class Dispatch(private.TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if op is aten.native_batch_norm.default and args[5] and args[3] is not None:
             op = aten._native_batch_norm_legit.default  # the same, with a schema that admits to its writes
+        if op is aten._to_copy.default and not isinstance(args[0], Tensor):  # vmap casts a scalar operand so
+            return self._compute(aten.scalar_tensor.default, args, {"dtype": kwargs["dtype"], "device": _CPU})
+        if op is aten.copy_.default and _is_same_view(*args[:2]):
+            return args[0]  # as in `x[a:b] += y`, which assigns the view that it has just updated
+        if op in _UNIQUE_DIMS and len(args) > (at := _UNIQUE_DIMS[op]) and args[at] is not None and args[at] < 0:
+            args = (*args[:at], args[at] + args[0].dim(), *args[at + 1 :])
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
         if op._schema.is_mutable:
@@ -145,7 +155,8 @@ class Dispatch(private.TorchDispatchMode):
             return result  # known without the data
         if any(isinstance(item, Tensor) and item.layout != torch.strided for item in items):
             raise self.recorder.refusal(
-                f"{op.overloadpacket.__name__} makes a tensor of a layout that cannot be compiled"
+                f"{op.overloadpacket.__name__} makes a tensor of a layout that cannot be compiled",
+                "If it is the gradient of an embedding, use sparse=False.",
             )
         metas = [Meta.of(item) if isinstance(item, Tensor) else item for item in items if result is not None]
         if any(isinstance(meta, Meta) and len(meta.shape) > limits.RANK for meta in metas):
@@ -158,7 +169,7 @@ class Dispatch(private.TorchDispatchMode):
             fill = args[-1] if _FILLS[op.overloadpacket] is None else _FILLS[op.overloadpacket]
             op, args, kwargs = _full(metas[0], fill)
         produced = symbols_in(leaves([meta.shape if isinstance(meta, Meta) else meta for meta in metas]))
-        node = self.recorder.emit(op, self.recorder.values(args), self.recorder.values(kwargs), metas, fresh & produced)
+        node = self.recorder.emit(op, *self._operands(args, kwargs), metas, fresh & produced)
         if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
             self.recorder.scope.effects.append(node)
         self.recorder.note_integers(node)
@@ -174,6 +185,10 @@ class Dispatch(private.TorchDispatchMode):
             return item
 
         return mapped(owned, result)
+
+    def _operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = self.recorder.values((args, kwargs))
+        return mapped(lambda item: generators.draw_from(item) if isinstance(item, torch.Generator) else item, values)
 
     @staticmethod
     def _is_copy(op: Any, args: tuple[Any, ...], results: list[Any]) -> bool:
@@ -302,7 +317,7 @@ class Dispatch(private.TorchDispatchMode):
     def _mutate_copies(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
     ) -> tuple[Any, list[Value]]:
-        operands, options = self.recorder.values((args, kwargs))
+        operands, options = self._operands(args, kwargs)
         result, _ = self._infer(op, args, kwargs)
         own = [item for item in leaves(result) if isinstance(item, Tensor) and all(item is not w for w in written)]
         node = self.recorder.emit(
@@ -312,6 +327,14 @@ class Dispatch(private.TorchDispatchMode):
         for tensor, value in zip(own, node.results, strict=False):
             self.recorder.own(tensor, value)
         return result, node.results[len(own) :]
+
+
+def _is_same_view(first: Tensor, second: Any) -> bool:
+    if not isinstance(second, Tensor) or private.storage_identity(first) != private.storage_identity(second):
+        return False
+    kinds = [(item.dtype, item.is_conj(), item.is_neg()) for item in (first, second)]
+    extents = [(*item.shape, *item.stride(), item.storage_offset()) for item in (first, second)]
+    return kinds[0] == kinds[1] and same_extents(*extents)
 
 
 def _full(meta: Meta, fill: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

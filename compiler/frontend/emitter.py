@@ -16,6 +16,7 @@ from kcompile.errors import CompileError, Line, message
 from kcompile.frontend import aten as table
 from kcompile.frontend.blocks import spread
 from kcompile.frontend.devices import Placement
+from kcompile.frontend.generators import Draw, by_number
 from kcompile.frontend.graph import Meta, Value
 from kcompile.frontend.recorder import Recorder
 from kcompile.frontend.scalars import NUMBER_TYPES, Scalars
@@ -119,6 +120,8 @@ class Emitter:
     ) -> list[Any]:
         """A library call. A type of None is for a result that the op leaves out."""
         operands: list[SSAValue] = []
+        if any(isinstance(item, Draw) for item in (*args, *kwargs.values())):
+            op = by_number(op)
 
         def literal(item: Any) -> Any:
             if isinstance(item, (list, tuple)):
@@ -128,7 +131,9 @@ class Emitter:
                 return Operand(len(operands) - 1)
             if isinstance(item, (torch.dtype, torch.layout, torch.memory_format)):
                 return TorchName(str(item).removeprefix("torch."))
-            if isinstance(item, (torch.Generator, torch.ScriptObject)):
+            if isinstance(item, Draw):
+                return id(item)
+            if isinstance(item, torch.ScriptObject):
                 raise self.refusal(f"{op.overloadpacket} is given a {type(item).__name__}, which cannot be compiled")
             return Device(self.placement.name(item)) if isinstance(item, torch.device) else item
 

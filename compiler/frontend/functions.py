@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kcompile.frontend import branches, private
-from kcompile.frontend.collecting import Collected, joining
+from kcompile.frontend import branches, generators, private
+from kcompile.frontend.collecting import Collected, joining, stacking_rows
 from kcompile.frontend.graph import leaves
 from kcompile.frontend.paths import negated, truth
 from kcompile.frontend.recorder import active
@@ -65,7 +65,8 @@ def is_replaced(function: Any) -> bool:
 def _cached(function: Any, *args: Any, **kwargs: Any) -> Any:
     """A cache must not keep traced values. With none among its keys it is used for real, here and by the guard."""
     tracing, keys = session(), list(leaves((args, kwargs)))
-    if all(isinstance(key, _PLAIN_KEYS) for key in keys):
+    is_here = torch.cuda.is_available() or all(key.type == "cpu" for key in keys if isinstance(key, torch.device))
+    if is_here and all(isinstance(key, _PLAIN_KEYS) for key in keys):
         return tracing.observe(function, args, kwargs)
     drawn = tracing.recorder.draws
     result = function.__wrapped__(*args, **kwargs)
@@ -240,7 +241,7 @@ _SETTINGS = (*(torch.get_num_threads, torch.get_float32_matmul_precision, torch.
 _VOLATILE: list[Any] = [
     *(getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")),
     *(builtins.input, builtins.open, os.urandom, uuid.uuid4, numpy.random.default_rng),
-    *(torch.manual_seed, torch.seed, torch.set_rng_state, torch.get_rng_state, torch.save, torch.load),
+    *(torch.random.fork_rng, torch.seed, torch.set_rng_state, torch.get_rng_state, torch.save, torch.load),
 ]
 
 _REPLACEMENTS: dict[int, Any] = {
@@ -272,7 +273,9 @@ _REPLACEMENTS: dict[int, Any] = {
         checkpoint: _without_checkpoint,
         torch.ops.higher_order.tag_activation_checkpoint: _without_checkpoint,
         torch.stack: joining(torch.stack),
-        torch.cat: joining(torch.cat),
+        **{function: joining(function) for function in (torch.cat, torch.concat, torch.concatenate)},
+        torch.vstack: stacking_rows,
+        torch.manual_seed: generators.manual_seed,
         torch.cond: _cond,
         torch.ops.higher_order.cond: _cond,
         **{function: _volatile(function) for function in _VOLATILE},

@@ -14,7 +14,7 @@ from torch import Tensor
 from kcompile import limits
 from kcompile.errors import CompileError
 from kcompile.frontend import branches, paths
-from kcompile.frontend.collecting import private_lists
+from kcompile.frontend.collecting import Collected, private_lists
 from kcompile.frontend.functions import Text, callee
 from kcompile.frontend.loops import NotWorthRolling, Roll
 from kcompile.frontend.paths import truth
@@ -158,6 +158,8 @@ def _indexable(iterable: Any) -> _Steps | None:
         return _range(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, Tensor) and iterable.dim():
         return _Steps(iterable.size(0), lambda index: iterable[index])
+    if isinstance(iterable, Collected) and iterable.is_whole and not iterable.earlier:
+        return _Steps(iterable.size(), iterable.row)
     return iterable if isinstance(iterable, _Steps) else None
 
 

@@ -16,7 +16,7 @@ from kcompile.frontend.recorder import active, requires_grad
 from kcompile.frontend.session import session
 from kcompile.frontend.state import ABSENT, Slot, Unmergeable, combine, transform
 from kcompile.frontend.storages import Input, Scope, Storage
-from kcompile.frontend.symbols import NUMBERS, is_unbacked, kind_of
+from kcompile.frontend.symbols import NUMBERS, SYMBOLIC, is_unbacked, kind_of
 
 _PASSES = 8  # each pass can only add a carried value or widen one, so real loops settle in two or three
 _WIDTH = {bool: 0, int: 1, float: 2}
@@ -50,6 +50,8 @@ class Roll:
         self.carried: list[_Carried] = []
         self.collected: dict[Slot, Any] = {}  # for each list that grows, the `_Carried` of its rows
         self.latest: dict[Slot, _Carried] = {}  # and of its last item, if it starts with a tensor
+        self.differentiated: set[int] = set()  # outer tensors to which a step gives a history, for the next to see
+        self.of_numbers: set[Slot] = set()
         self.is_settled = False
 
     def run(self, condition: Any) -> None:
@@ -67,7 +69,7 @@ class Roll:
     def _pass(self) -> tuple[Scope, Any, Any]:
         recorder, count = self.recorder, self.recorder.count
         index = recorder.symbols.unbacked(int, 0, self.limit - 1 if type(self.limit) is int else None)
-        with recorder.inside(Scope(recorder.scope)) as scope:
+        with recorder.inside(Scope(recorder.scope, differentiated=self.differentiated)) as scope:
             try:
                 self._enter()
                 again = self.step(index)
@@ -78,7 +80,9 @@ class Roll:
                 changes, resized = self.before.undo()
             if self.limit is not None and not is_unbacked(self.limit) and count == recorder.count:
                 raise NotWorthRolling
-            self.is_settled = not resized
+            gained = {key for key, entry in scope.adopted.items() if entry.history is None and entry.has_new_history}
+            self.differentiated |= gained
+            self.is_settled = not resized and not gained
             for holder in resized:
                 self.collected[slot := self._slot_of_list(holder.target)] = None
                 if holder.target and isinstance(last := holder.target[-1], Tensor):
@@ -106,8 +110,11 @@ class Roll:
     def _collect(self, slot: Slot, appender: Any, scope: Scope, index: Any) -> _Carried:
         """A carried tensor with a row for each step."""
         items = appender.items if isinstance(appender, Appender) else []
-        if len(items) != 1 or not isinstance(items[0], Tensor):
+        if len(items) != 1 or not isinstance(items[0], (Tensor, *SYMBOLIC)):
             raise self._changes_length()
+        if not isinstance(items[0], Tensor):
+            self.of_numbers.add(slot)
+            items[0] = torch.full((), items[0], dtype=regions.NUMBER_DTYPES[kind_of(items[0])], device="cpu")
         items[0] = self.recorder.adopt(items[0])
         row = Meta.of(items[0])
         paths.check_escapes(row, scope, [index, *(item.entry for item in self.carried)])
@@ -202,6 +209,7 @@ class Roll:
 
     def _emit(self, scope: Scope, index: Any, again: Any, condition: Any) -> None:
         limit = self.limit
+        copies = self._copies_of_numbers(scope, [item for item in (condition, again) if isinstance(item, Tensor)])
         written = paths.written([scope])
         entries = [scope.adopted[id(outer)] for outer in written]
         invariant = [entry for entry in scope.adopted.values() if entry not in entries]
@@ -221,6 +229,7 @@ class Roll:
             if isinstance(item.start, Tensor) and not always_runs:
                 session().identities[id(final)] = final, [(steps == 0, start)]
         results = dict(zip(self.carried, finals, strict=False))
+        results.update({number: results[copy] for number, copy in copies.items()})
         for slot, template in self.templates.items():
             value = transform(template, lambda x: results[x] if isinstance(x, _Carried) else x, paths.opens)
             paths.assign(slot, value)
@@ -228,9 +237,21 @@ class Roll:
                 self._require_a_step(slot, value, steps)
         for slot, rows in self.collected.items():
             taken = results[rows] if condition is True and again is True else results[rows].narrow(0, 0, steps)
-            paths.assign(slot, Collected(self.before.before(slot), taken))
+            paths.assign(slot, Collected(self.before.before(slot), taken, slot in self.of_numbers))
         for slot, reason in self.dropped.items():
             paths.give_up_on(slot, reason)
+
+    def _copies_of_numbers(self, scope: Scope, conditions: list[Tensor]) -> dict[_Carried, _Carried]:
+        """Under vmap samples stop at different steps. A number is the same for all that go on, but not afterwards."""
+        if not conditions or not self.recorder.is_per_sample:
+            return {}
+        numbers = [item for item in self.carried if not isinstance(item.type, Meta)]
+        copies = {item: _Carried(item.start, paths.per_sample(conditions[0], item.type())) for item in numbers}
+        with self.recorder.inside(scope):
+            for number, copy in copies.items():
+                self._open(copy)
+                copy.exit = paths.as_tensor(number.exit, copy.type)
+        return copies
 
     def _start(self, carried: _Carried) -> Any:
         if not isinstance(carried.type, Meta):

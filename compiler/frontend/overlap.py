@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 _TOLERATE_EXPANDED = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_}
 _REFUSE_ANY_OVERLAP = {
+    aten.cat,
     aten.gather,
     aten.index_select,
     aten.take,

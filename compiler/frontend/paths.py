@@ -67,6 +67,14 @@ def as_tensor(number: Any, like: Meta) -> Tensor:
     return torch.full(like.shape, number, dtype=like.dtype, device=like.device)
 
 
+def per_sample(like: Tensor, *numbers: Any) -> Meta:
+    """The tensor that holds any of these numbers under vmap. A float is as wide as the widest argument."""
+    kinds, dtype = set(map(kind_of, numbers)), torch.get_default_dtype()
+    if any(entry.value.meta.dtype is torch.float64 for entry in active().root.inputs):
+        dtype = torch.float64
+    return Meta(dtype if float in kinds else torch.int64 if int in kinds else torch.bool, (), (), Meta.of(like).device)
+
+
 def fits(number: Any, like: Meta) -> bool:
     return torch.can_cast(NUMBER_DTYPES[kind_of(number)], like.dtype)
 

@@ -110,6 +110,15 @@ def is_fake_attribute(name: str) -> bool:
     )
 
 
+def vmap_active() -> bool:
+    return any(layer.key() == _functorch.TransformType.Vmap for layer in _functorch.get_interpreter_stack() or ())
+
+
+def generator_identity(generator: Any) -> int:
+    """An op is handed another Python object than the one that the program passed."""
+    return generator._cdata
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -81,6 +81,7 @@ class Recorder:
         self.aliases: dict[int, Alias] = {}
         self._storages: dict[int, Storage] = {}
         self._order = itertools.count()
+        self._hides_vmap = private.vmap_active()
         self.is_paused = False
         self._tape_numbers: list[int] = []
         self._tape_lines: list[Line | None] = []
@@ -116,12 +117,18 @@ class Recorder:
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[Scope]:
-        outer, self.scope = self.scope, scope
+        outer = self.scope, self._hides_vmap
+        self.scope, self._hides_vmap = scope, self.is_per_sample
         try:
             with private.without_transforms(), self.symbols.local_facts():
                 yield scope
         finally:
-            self.scope = outer
+            self.scope, self._hides_vmap = outer
+
+    @property
+    def is_per_sample(self) -> bool:
+        """Whether what is being traced will be batched. Only tensors can then differ between samples."""
+        return self._hides_vmap or private.vmap_active()
 
     @contextmanager
     def at(self, line: Line | None) -> Iterator[None]:
@@ -205,7 +212,8 @@ class Recorder:
             if id(outer) in scope.views:
                 return scope.views[id(outer)][1]
             if id(outer) not in scope.adopted:
-                scope.adopted[id(outer)] = self.add_input(Meta.of(outer), requires_grad(outer), outer)
+                needs_grad = requires_grad(outer) or id(outer) in scope.differentiated
+                scope.adopted[id(outer)] = self.add_input(Meta.of(outer), needs_grad, outer)
             return scope.adopted[id(outer)].tensor
         return scope.adopted[id(tensor)].tensor
 

@@ -12,6 +12,15 @@ from types import MappingProxyType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy
+import torch
+
+from kcompile.frontend.private import on_real_tensors
+
+
+def _state_of(generator: torch.Generator) -> bytes:
+    with on_real_tensors():
+        return generator.get_state().numpy().tobytes()
+
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -31,13 +40,14 @@ _FINGERPRINTS: dict[type, Callable[[Any], Any]] = {
     random.Random: lambda generator: generator.getstate(),
     numpy.random.RandomState: lambda generator: (generator.get_state()[1].tobytes(), generator.get_state()[2:]),
     numpy.random.Generator: lambda generator: repr(generator.bit_generator.state),
+    torch.Generator: _state_of,
     numpy.ndarray: lambda items: (items.shape, items.dtype, items.tobytes()),
     bytearray: bytes,
 }
 _MODULE_GENERATORS = {id(random): vars(random)["_inst"], id(numpy): numpy.random.mtrand._rand}
 _MANY = 64  # a container with more plain items than this is compared whole, by C
 
-GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 BUFFERS = (numpy.ndarray, bytearray)
 
 

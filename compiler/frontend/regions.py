@@ -18,6 +18,8 @@ from kcompile.frontend.graph import Control, If, Loop, Meta, Value, leaves, same
 from kcompile.frontend.recorder import active
 from kcompile.frontend.symbols import kind_of, symbols_in
 
+aten = torch.ops.aten
+
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -50,15 +52,31 @@ def _rows(mask: Tensor, like: Tensor) -> Tensor:
     return mask.to(like.device).reshape(-1, *[1] * (like.dim() - 1))
 
 
-def _gated(
-    mask: Tensor, operands: Sequence[Any], batched: Mask, differentiable: Mask
-) -> tuple[list[Any], tuple[bool, ...]]:
-    """Operands whose gradient is dropped for the samples outside `mask`, so that their NaNs go nowhere."""
-    gated = list(operands)
-    for position in selected(range(len(gated)), differentiable):
-        operand = gated[position] if batched[position] else gated[position].expand(len(mask), *gated[position].shape)
-        gated[position] = torch.where(_rows(mask, operand), operand, operand.detach())
+def _gated(mask: Tensor, operands: Sequence[Any], batched: Mask, block: Block) -> tuple[list[Any], tuple[bool, ...]]:
+    """Operands that do no harm for the samples outside `mask`, which run the block too.
+
+    Their gradient is dropped, so that their NaNs go nowhere. If the block can fail, they copy a sample inside `mask`.
+    """
+    gated, differentiable = list(operands), block.differentiable[len(block.differentiable) - len(operands) :]
+    for position, operand in enumerate(operands):
+        if batched[position] and _can_fail(block):
+            gated[position] = torch.where(_rows(mask, operand), operand, operand.detach()[mask.byte().argmax()[None]])
+        elif differentiable[position]:
+            operand = operand if batched[position] else operand.expand(mask.size(0), *operand.shape)
+            gated[position] = torch.where(_rows(mask, operand), operand, operand.detach())
     return gated, tuple(a or b for a, b in zip(batched, differentiable, strict=True))
+
+
+def _can_fail(block: Block) -> bool:
+    return bool(block.graph.effects) or any(isinstance(node.target, Control) for node in block.graph.nodes)
+
+
+def _unless_empty(mask: Tensor, block: Block, operands: Sequence[Any]) -> list[Any]:
+    examples = [item.meta for item in block.graph.inputs]
+    nothing = blocks.trace(
+        lambda *_: [placeholder(item, set()) for item in block.results], examples, block.differentiable
+    )
+    return Branch(block, nothing)(mask.any(), operands)
 
 
 def _blend(mask: Tensor, chosen: Any, other: Any) -> Any:
@@ -116,8 +134,9 @@ class _Branch(torch.autograd.Function):
             return blocks.all_batched(whole(condition, moved))
         outcomes = []
         for arm, mask in zip(arms, (condition, ~condition), strict=True):
-            gated, has_batch = _gated(mask, moved, batched, arm.differentiable)
-            outcomes.append(call(BatchedBlock(arm, has_batch, info.batch_size), gated))
+            gated, has_batch = _gated(mask, moved, batched, arm)
+            each = BatchedBlock(arm, has_batch, info.batch_size)
+            outcomes.append(_unless_empty(mask, each, gated) if _can_fail(arm) else call(each, gated))
         return blocks.all_batched([_blend(condition, *pair) for pair in zip(*outcomes, strict=True)])
 
 
@@ -193,7 +212,7 @@ class _Repeat(torch.autograd.Function):
             return flag.to(tensors[0].device).expand(size)
 
         def step(index: Any, running: Tensor, *operands: Any) -> list[Any]:
-            gated, has_batch = _gated(running, operands, tuple(batched), loop.body.differentiable[1:])
+            gated, has_batch = _gated(running, operands, tuple(batched), loop.body)
             again, *news = call(BatchedBlock(loop.body, (False, *has_batch), size), [index, *gated])
             pairs = zip(news, operands, strict=False)
             kept = [_blend(running, new, old) if isinstance(new, Tensor) else new for new, old in pairs]
@@ -261,10 +280,34 @@ class _ReverseSweep:
         starts = _revived(starts, self.body.graph.inputs[1 : 1 + len(starts)])
         flowing = sum(self.flowing)
         found = call(self.derivative, [index, *starts, *invariant, *olds[:flowing]])
-        news = [*found[:flowing], *(a + b for a, b in zip(olds[flowing:], found[flowing:], strict=True))]
+        news = [*found[:flowing], *map(_Accumulate.apply, olds[flowing:], found[flowing:])]
         if not self.is_counted:
             news = [torch.where(ran.to(new.device), new, old) for new, old in zip(news, olds, strict=True)]
         return [True, *news]
+
+
+class _Accumulate(torch.autograd.Function):
+    """`total + gradient`. The gradient of `x[step]` is zeros but for one row, and only that row is touched."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, gradient: Tensor) -> Tensor:
+        recorder, pending = active(), [active().read(gradient)]
+        while pending:
+            node = (value := pending.pop()).node
+            target = node and node.target
+            is_sum = node and target is aten.add.Tensor and len(node.operands) == 2 and not node.kwargs
+            if node and is_sum and all(same_extents(item.meta.shape, total.shape) for item in node.operands):
+                pending += node.operands
+            elif node and target is aten.select_backward.default:
+                row, _, dim, index = node.args
+                total = total.select_scatter(total.select(dim, index) + recorder.holding(row), dim, index)
+            else:
+                total = total + recorder.holding(value)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        return cotangent, cotangent
 
 
 def placeholder(item: Any, unknown: Set[Any]) -> Any:

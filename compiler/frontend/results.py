@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kcompile.errors import CompileError, message
 from kcompile.frontend import private, sparse
-from kcompile.frontend.collecting import Collected
+from kcompile.frontend.collecting import Collected, split
 from kcompile.frontend.generated import tuple_of
 from kcompile.frontend.graph import Meta, Value
 from kcompile.frontend.inputs import Inputs, Lifted
@@ -159,6 +159,9 @@ class Results:
             else:
                 self._tensors[self.recorder.alias(value).storage].append((name, value))
                 self._set_attributes(name, value, {})
+        elif isinstance(value, Collected) and value.is_whole:
+            earlier, rows = self.expression(value.earlier), self.expression(value.rows)
+            self._lines.append(f"{name} = {earlier} + {self._constant(split)}({rows}, {value.holds_numbers})")
         elif type(value) in (list, Collected):
             self._lines.append(f"{name} = [{', '.join(map(self.expression, value))}]")
         elif type(value) is dict:

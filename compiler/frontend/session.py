@@ -52,6 +52,8 @@ class Session:
         self.wanted_forks: set[Line | None] = set()  # those that an error has passed through
         self.assumed_at: set[Line | None] = set()  # those where a check stands in for a fork
         self._is_inference = torch.is_inference_mode_enabled()
+        self.generator_states: dict[int, torch.Tensor] = {}
+        self.draws_from_outside = False  # from a `torch.Generator` that outlives the call
         self.has_rolled = False
         self.unrolled_because: BaseException | None = None
         self.unbound: dict[str, CompileError] = {}  # variables that could not be merged, and why

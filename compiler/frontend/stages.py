@@ -19,11 +19,13 @@ from kcompile.frontend import blocks, private
 from kcompile.frontend.blocks import BatchedBlock, Block, Mask, selected, spread
 from kcompile.frontend.devices import Placement
 from kcompile.frontend.executables import Executable
-from kcompile.frontend.graph import Graph, Meta, Output, Value
+from kcompile.frontend.graph import Graph, Meta, Output, Value, contiguous_strides
 from kcompile.frontend.intercept import tracing
 from kcompile.frontend.recorder import Recorder
 from kcompile.frontend.symbols import SYMBOLIC
 from kcompile.frontend.user_code import unobserved
+
+Order = tuple[int, ...]  # dimensions from outermost to innermost; none for one number, as after `.sum().backward()`
 
 
 @dataclass
@@ -153,21 +155,21 @@ class Stage:
         ]
         return self._slice([*self.saved, *selected(inputs, taken), *numbers], derivative), tuple(taken)
 
-    def backward(self, given: Mask, broadcast: Mask) -> tuple[Executable, Mask, Mask]:
+    def backward(self, given: Mask, orders: tuple[Order | None, ...]) -> tuple[Executable, Mask, Mask]:
         """The first-order backward program, the inputs that it takes, and those whose gradients it gives.
 
-        A `broadcast` cotangent is one number, as after `.sum().backward()`.
+        `orders` says how each cotangent lies; None, as its result does.
         """
-        if (given, broadcast) not in self._programs:
+        if (given, orders) not in self._programs:
             derivative = self._derivative(given, create_graph=False)
             graph, taken = self._backward_graph(derivative)
             layouts = {value: meta for value, (_, meta) in zip(self.saved, self._saved_from, strict=True)}
-            for seed in selected(derivative.seeds, broadcast):
-                layouts[seed.value] = replace(seed.value.meta, strides=(0,) * len(seed.value.meta.shape))
+            for seed, order in zip(derivative.seeds, orders, strict=True):
+                layouts[seed.value] = seed.value.meta if order is None else _ordered(seed.value.meta, order)
             metas = [Meta.of(leaf).dense() for leaf in selected(self.block.parameters, derivative.reached)]
             program = Executable(self, f"{self.name}_backward", graph, metas, layouts=layouts)
-            self._programs[given, broadcast] = program, taken, derivative.reached
-        return self._programs[given, broadcast]
+            self._programs[given, orders] = program, taken, derivative.reached
+        return self._programs[given, orders]
 
     def _differentiable_backward(self, given: Mask) -> tuple[Stage, Mask, Mask]:
         """The backward pass as a stage. Its tape ends at this stage's parameters, so it takes those as well."""
@@ -251,7 +253,7 @@ class Stage:
             with private.without_autocast():
                 found = stage.under_transforms(*values, *ctx.numbers, *seeds, *edges)
         else:
-            program, taken, reached = self.backward(given, tuple(_is_broadcast(seed) for seed in seeds))
+            program, taken, reached = self.backward(given, tuple(map(_order, seeds)))
             with private.without_autocast():
                 found = program.checked(*saved, *_unchanged(ctx, inputs, taken), *ctx.numbers, *seeds)
         return spread(found, reached)
@@ -272,8 +274,18 @@ def _unchanged(ctx: Any, inputs: tuple[Any, ...] | None, mask: Mask) -> list[Any
     return chosen
 
 
-def _is_broadcast(tensor: Tensor) -> bool:
-    return tensor.numel() > 1 and not any(tensor.stride())
+def _order(tensor: Tensor) -> Order:
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    strides = tensor.stride()
+    if 0 in strides:
+        return tuple(range(tensor.dim())) if any(strides) else ()
+    return tuple(sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True))
+
+
+def _ordered(meta: Meta, order: Order) -> Meta:
+    strides = dict(zip(order, contiguous_strides([meta.shape[dim] for dim in order]), strict=True))
+    return replace(meta, strides=tuple(strides.get(dim, 0) for dim in range(len(meta.shape))))
 
 
 def _mark_constant(ctx: Any, outputs: Sequence[Any], on_tape: Mask) -> None:

@@ -81,7 +81,7 @@ def executables_of(
         stage = (tree if isinstance(tree, Captured) else tree.test).stage
         yield stage.forward
         if stage.is_differentiable:
-            yield stage.backward(stage.on_tape_mask, (False,) * sum(stage.on_tape_mask))[0]
+            yield stage.backward(stage.on_tape_mask, (None,) * sum(stage.on_tape_mask))[0]
         if isinstance(tree, Fork):
             pending += [tree.otherwise, tree.then]
         elif isinstance(tree, Read):
@@ -152,7 +152,7 @@ def _run(captured: Captured) -> Iterator[str]:
     constant = inputs.watch.source.constant
     arguments = []
     for item in inputs.lifted:
-        if item.entry.leaf.requires_grad and not item.required_grad:
+        if item.entry.leaf.requires_grad and item.entry.leaf.is_leaf and not item.required_grad:
             yield f"{item.place.expression}.requires_grad_()"
         is_copied = item in results.copied  # backward may need what it held
         arguments.append(f"{constant(_copy)}({item.place.expression})" if is_copied else item.place.expression)

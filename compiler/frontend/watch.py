@@ -141,12 +141,15 @@ class Watch:
         for path, item, before in self._unreplayable:
             if reflection.fingerprint(item) == before:
                 continue
-            if isinstance(item, reflection.BUFFERS):
-                what, advice = f"the function writes to {path}, which it would do only once", "Keep that in a tensor."
+            if isinstance(item, (*reflection.BUFFERS, torch.Generator)):
+                what, advice = f"the function changes {path}, which it would do only once", "Do that outside it."
             else:
                 what = "the function draws from Python's or NumPy's random numbers, which would be drawn only once"
                 advice = "Use torch's random ops, or draw outside and pass the result in."
             raise CompileError(message(what, details=[advice]))
+
+    def generators(self) -> list[torch.Generator]:
+        return [item for _, item, _ in self._unreplayable if isinstance(item, torch.Generator)]
 
     def inspect(self, container: Any) -> None:
         """Guards the contents of a list that was taken to be only appended to."""

@@ -183,7 +183,24 @@ def test_second_derivatives(program):
         assert torch.autograd.gradgradcheck(compiled, x.double().requires_grad_(), fast_mode=True)
 
 
-@pytest.mark.parametrize("program", [sqrl, ladder, newton, until_break, break_and_continue, branch_inside_loop])
+def looks_up_if_in_range(x):
+    position = (x.abs().sum() / 2).long()
+    return x[position] * x if position < len(x) else x * (2.0 if x.min() > 10 else 0.1)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        sqrl,
+        ladder,
+        newton,
+        until_break,
+        break_and_continue,
+        branch_inside_loop,
+        halve_until_small,
+        looks_up_if_in_range,
+    ],
+)
 def test_each_sample_of_a_batch_takes_its_own_path(program):
     def batched(x):
         return torch.vmap(program)(x)

@@ -91,7 +91,7 @@ def test_torch_looks_at_a_size_from_data(target):
         return chosen.roll(1) * chosen.diff().sum()
 
     compiled = kcompile.compile(summarise, target=target)
-    for count in (4, 2, 5, 1, 0):
+    for count in (4, 3, 5, 1, 0):
         x = (count - torch.arange(6.0)).requires_grad_()
         assert_same(summarise, compiled, x, target=target, grad=True)
     assert kcompile.compilations(compiled) == 3

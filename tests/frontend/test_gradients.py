@@ -239,3 +239,20 @@ def test_the_training_example_follows_eager(capsys):
     train_graph_network.main(nodes=200, steps=20)
     losses = [float(line.split()[2]) for line in capsys.readouterr().out.splitlines()[1:]]
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_tensor_without_a_gradient_gains_one_in_place():
+    def decay(total, rows):
+        for step in range(20):
+            total.mul_(0.9).add_(rows[step] * rows[step + 1])
+        return total
+
+    check(decay, torch.zeros(3), torch.randn(21, 3, requires_grad=True), target="cpu", grad=True)
+
+
+def test_cotangents_in_any_layout():
+    x = torch.randn(2, 3, 4, requires_grad=True)
+    result = kcompile.compile(lambda x: x.transpose(0, 2).sin())(x)
+    for cotangent in (torch.randn(4, 3, 2), torch.randn(2, 3, 4).transpose(0, 2), torch.randn(4, 3, 4)[..., ::2]):
+        (gradient,) = torch.autograd.grad(result, x, cotangent, retain_graph=True)
+        torch.testing.assert_close(gradient, cotangent.transpose(0, 2) * x.cos())

@@ -350,3 +350,18 @@ def test_random_ops_follow_the_seed():
         torch.manual_seed(1)
         results.append([function(X), function(X)])
     torch.testing.assert_close(*results)
+
+
+def test_generators_and_seeds():
+    def noisy(x, generator, seed):
+        own = torch.Generator().manual_seed(3)
+        torch.manual_seed(seed)
+        drawn = [torch.randn(5, generator=item) for item in (generator, own, own, None)]
+        return x + torch.stack(drawn) + torch.empty(5).uniform_(generator=generator)
+
+    compiled, generator, results = kcompile.compile(noisy), torch.Generator(), []
+    for function in (compiled, noisy):
+        generator.manual_seed(1)
+        results.append([function(X, generator, seed) for seed in range(3)])
+    torch.testing.assert_close(*results)
+    assert kcompile.compilations(compiled) == 2

@@ -27,6 +27,15 @@ def reads_its_last_state(rows):
     return torch.stack(states[::-1]), states[-1], len(states)
 
 
+def returns_its_logs(rows):
+    state, states, sums = rows[0], [], []
+    for row in rows:
+        state = state * row
+        states += [state]
+        sums.append(state.sum().item())
+    return torch.vstack(states), sum(item * item for item in states), sums
+
+
 def stops_early(rows):
     state, norms = rows[0].clone(), []
     for row in rows:
@@ -54,7 +63,15 @@ def writes_through_an_outer_view(rows):
 
 @pytest.mark.parametrize(
     "program",
-    [zipped, comprehensions, reads_its_last_state, stops_early, counts_by_hand, writes_through_an_outer_view],
+    [
+        zipped,
+        comprehensions,
+        reads_its_last_state,
+        returns_its_logs,
+        stops_early,
+        counts_by_hand,
+        writes_through_an_outer_view,
+    ],
 )
 def test_a_changing_length_compiles_twice(program):
     compiled = kcompile.compile(program, strict=True)
