@@ -39,3 +39,9 @@ def test_floats_that_dynamo_passes_as_tensors():
     compiled = torch.compile(lambda x, gain: norm(x) * gain, backend="kcompile", dynamic=True)
     for x, gain in [(torch.randn(4, 3), 0.5), (torch.randn(5, 3), 1.5)]:
         torch.testing.assert_close(compiled(x, gain), norm(x) * gain)
+
+
+def test_what_dynamo_has_wrapped_is_traced_through():
+    inner = torch.compile(torch.nn.Tanh(), backend="kcompile")
+    x = torch.randn(3)
+    torch.testing.assert_close(kcompile.compile(torch.nn.Sequential(inner), strict=True)(x), x.tanh())

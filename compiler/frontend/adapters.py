@@ -129,9 +129,10 @@ def _indexing(function: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
 
     if isinstance(index, Tensor) and index.dtype is torch.bool and not index.dim():
         return function(tensor[None], index[None], *value)
-    first, *others = (index or [None]) if type(index) is tuple else (index,)
+    given: Any = (index or [None]) if type(index) is tuple else (index,)
+    first, *others = given
     if _is_position(first) and not value and active().is_per_sample:  # as a number, it could not differ across samples
-        return _indexing(function, function(tensor, first[None])[0], tuple(others))
+        return _indexing(function, function(tensor, first.unsqueeze(0))[0], tuple(others))
     items = [number(item) for item in (index if type(index) is tuple else (index,))]
     if not any(isinstance(item, torch.SymInt) for item in items):
         return function(tensor, tuple(items) if type(index) is tuple else items[0], *value)

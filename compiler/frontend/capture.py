@@ -279,6 +279,8 @@ class _Attempt:
     def _retreat(self, error: BaseException) -> BaseException:
         """Tries again with a humbler plan. When there is none, gives the error as the user should see it."""
         plan, session = self.plan, self.session
+        if self.recorder.count > limits.OPS:
+            return self._explained(error)
         if session.met_bare_test and not plan.explores and not plan.forks:
             raise _Again(replace(plan, explores=True))
         if plan.is_dynamic and self.recorder.symbols.backed:

@@ -30,6 +30,7 @@ from kcompile.frontend.session import session
 from kcompile.frontend.symbols import NUMBERS, SYMBOLIC, kind_of
 
 _CACHED = type(functools.lru_cache(print))
+_CLOCK_METHODS = {"now", "today", "utcnow"}
 _FILE_METHODS = {"open", "read_text", "read_bytes", "write_text", "write_bytes", "exists"}
 _PLAIN_KEYS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _INTEGER_MATH = {"comb", "factorial", "gcd", "isqrt", "lcm", "perm"}
@@ -43,18 +44,15 @@ def callee(function: Any) -> Any:
         return function
     if type(function) is _CACHED and session().watch.is_users(function.__wrapped__):
         return functools.partial(_cached, function)
-    if type(function) is BuiltinFunctionType:  # a bound method is made anew at each lookup
-        owner, name = function.__self__, function.__name__
-        if isinstance(owner, torch.Size) and name == "numel":
+    if type(function) in (BuiltinFunctionType, MethodType):  # a bound method is made anew at each lookup
+        # `isinstance` would run the owner's own `__getattribute__`, which may be the very code that is calling.
+        owner, kind, name = function.__self__, type(function.__self__), getattr(function, "__name__", "")
+        if kind is torch.Size and name == "numel":
             return lambda: math.prod(owner)
-        if isinstance(owner, type) and issubclass(owner, datetime.date) and name in ("now", "today", "utcnow"):
+        if name in _CLOCK_METHODS and kind is type and issubclass(owner, datetime.date):
             return _volatile(function)
-    if (
-        type(function) is MethodType
-        and isinstance(function.__self__, pathlib.Path)
-        and function.__name__ in _FILE_METHODS
-    ):
-        return _volatile(function)
+        if name in _FILE_METHODS and issubclass(kind, pathlib.Path):
+            return _volatile(function)
     return private.without_dynamo(_REPLACEMENTS.get(id(function), function))
 
 
@@ -83,7 +81,7 @@ def _with_own_attributes(function: Callable[..., Any]) -> Callable[..., Any]:
     """`getattr` or `hasattr`. An attribute that a tensor lacks must still be missing on later calls."""
 
     def look_up(owner: Any, name: str, *default: Any) -> Any:
-        if isinstance(owner, Tensor) and not hasattr(owner, name):
+        if issubclass(type(owner), Tensor) and not hasattr(owner, name):
             session().inputs.expect(owner, f"not hasattr({{}}, {session().watch.source.constant(name)})")
         return function(owner, name, *default)
 

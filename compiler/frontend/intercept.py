@@ -144,7 +144,7 @@ def _patched() -> Iterator[None]:
     patches: list[tuple[Any, str, Any]] = [
         (owner, name, _adopting(getattr(owner, name))) for owner, name in private.UNANNOUNCED_ENTRIES
     ]
-    patches.append((base, "apply", classmethod(apply)))
+    patches += [(base, "apply", classmethod(apply)), private.dynamo_stands_down()]
     patches += [
         (kind, name, _number_as_text(kind.__repr__)) for kind in SYMBOLIC for name in ("__repr__", "__format__")
     ]

@@ -112,22 +112,23 @@ class Roll:
         items = appender.items if isinstance(appender, Appender) else []
         if len(items) != 1 or not isinstance(items[0], (Tensor, *SYMBOLIC)):
             raise self._changes_length()
-        if not isinstance(items[0], Tensor):
+        item: Any = items[0]
+        if not isinstance(item, Tensor):
             self.of_numbers.add(slot)
-            items[0] = torch.full((), items[0], dtype=regions.NUMBER_DTYPES[kind_of(items[0])], device="cpu")
-        items[0] = self.recorder.adopt(items[0])
-        row = Meta.of(items[0])
-        paths.check_escapes(row, scope, [index, *(item.entry for item in self.carried)])
+            item = torch.full((), item, dtype=regions.NUMBER_DTYPES[kind_of(item)], device="cpu")
+        item = self.recorder.adopt(item)
+        row = Meta.of(item)
+        paths.check_escapes(row, scope, [index, *(other.entry for other in self.carried)])
         if latest := self.latest.get(slot):
             if appender.reads_back:
                 paths.check_alike(latest.type, row)
-            latest.exit = items[0] if appender.reads_back else latest.entry.tensor
-        lasting = [*(entry.tensor for entry in scope.inputs), *(item.exit for item in self.carried)]
-        is_shared = paths.storage_of(items[0]) in [paths.storage_of(t) for t in lasting if isinstance(t, Tensor)]
+            latest.exit = item if appender.reads_back else latest.entry.tensor
+        lasting = [*(entry.tensor for entry in scope.inputs), *(other.exit for other in self.carried)]
+        is_shared = paths.storage_of(item) in [paths.storage_of(t) for t in lasting if isinstance(t, Tensor)]
         if is_shared and any(entry.storage.writes for entry in scope.inputs):
             raise self._changes_length()  # a later step may overwrite what is in the list
         rows = _Carried(ABSENT, row.reshaped((self.limit, *row.shape)))
-        rows.exit = self._open(rows).select_scatter(items[0], 0, index)
+        rows.exit = self._open(rows).select_scatter(item, 0, index)
         return rows
 
     def _enter(self) -> None:

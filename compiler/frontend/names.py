@@ -64,7 +64,7 @@ class Usage:
     def __init__(self) -> None:
         self.attributes: set[str] = set(_CALLED_IMPLICITLY)
         self.inspected: set[str] = set()
-        self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
+        self._waiting: dict[Hashable, list[Callable[[], object]]] = defaultdict(list)
 
     def use(self, attributes: Iterable[str]) -> None:
         for name in attributes:
@@ -81,13 +81,13 @@ class Usage:
         for action in self._waiting.pop(event, ()):
             action()
 
-    def wait(self, events: Iterable[Hashable], action: Callable[[], None]) -> None:
+    def wait(self, events: Iterable[Hashable], action: Callable[[], object]) -> None:
         """Runs the action once, at the first of the events."""
         once = cache(action)
         for event in events:
             self._waiting[event].append(once)
 
-    def when_used(self, attributes: tuple[str, ...], action: Callable[[], None]) -> None:
+    def when_used(self, attributes: tuple[str, ...], action: Callable[[], object]) -> None:
         if self.attributes.isdisjoint(attributes):
             self.wait([("attribute", name) for name in attributes], action)
         else:

@@ -151,6 +151,12 @@ def without_dynamo(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", function) if is_compiled else function
 
 
+def dynamo_stands_down() -> tuple[Any, str, Any]:
+    """An owner, an attribute and its value. `torch.compiler.set_stance` refuses to run under a compiled caller."""
+    frames = torch._dynamo.eval_frame
+    return frames, "_stance", frames.DynamoStance("force_eager")
+
+
 def forward_ad_level() -> int:
     return torch.autograd.forward_ad._current_level
 
