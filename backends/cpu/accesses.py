@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -43,6 +43,8 @@ class Accesses(Frame):
     """The variable of the loop that runs in lanes. Its value is that of the first lane."""
     live: Value | None = None
     """The lanes that count, if not all do."""
+    tails: dict[Value, int]
+    """The masks that are known to hold for the first so many lanes."""
     streamed: frozenset[str] = frozenset()
     streams = constant(False, DType.BOOL)
     """The buffers that may be stored past the caches, and whether this launch is large enough for it."""
@@ -113,9 +115,60 @@ class Accesses(Frame):
         if mask is None:
             return self.load(address, dtype, lanes)
         zero = constant(0, stored(dtype), lanes)
+        if not self.processor.has_masks and (count := self.tails.get(mask)):
+            return self.cast(self.padded(self.load(address, zero.dtype, count), lanes), dtype)
+        if (
+            not self.processor.has_masks
+            and lanes <= 64
+            and (dtype.itemsize < 4 or "avx" not in self.processor.features)
+        ):
+            result = self.variable(zero)
+
+            def one(at: str, lane: Value) -> None:
+                element = self.load(at, zero.dtype)
+                self.set(result, self.value(f"insertelement {self.get(result)}, {element}, {lane}", zero.dtype, lanes))
+
+            self.whole_or_apart(
+                address,
+                dtype,
+                self.splat(mask, lanes),
+                lambda: self.set(result, self.load(address, zero.dtype, lanes)),
+                one,
+            )
+            return self.cast(self.get(result), dtype)
         arguments = [f"ptr {address}", f"i32 {dtype.itemsize}", self.splat(mask, lanes), zero]
         loaded = self.call(f"llvm.masked.load.{suffix(zero.dtype, lanes)}.p0", zero.type, arguments)
         return self.cast(Value(loaded, zero.dtype, lanes), dtype)
+
+    def padded(self, value: Value, lanes: int) -> Value:
+        """With its last lane repeated, since zeros could send maths down its slow path."""
+        if value.lanes == 1:
+            return self.splat(value, lanes)
+        return self.shuffle(value, None, [min(lane, value.lanes - 1) for lane in range(lanes)])
+
+    def whole_or_apart(
+        self, address: str, dtype: DType, mask: Value, whole: Callable[[], None], one: Callable[[str, Value], None]
+    ) -> None:
+        """A masked access that the processor lacks, or is slow at. Most masks mark a border, and hold in every lane."""
+        inside, outside, after = (self.new_block(name) for name in ("inside", "outside", "after"))
+        self.branch(self.any(self.apply("not", mask)), outside, inside)
+        self.block = inside
+        whole()
+        self.jump(after)
+        self.block = outside
+        bits = self.register(f"bitcast {mask} to i{mask.lanes}")
+        left = self.variable(
+            Value(bits if mask.lanes == 64 else self.register(f"zext i{mask.lanes} {bits} to i64"), DType.I64)
+        )
+        step = self.new_block("lane")
+        self.branch(self.apply("ne", self.get(left), 0), step, after)
+        self.block = step
+        lanes = self.get(left)
+        lane = Value(self.call("llvm.cttz.i64", "i64", [lanes, "i1 true"]), DType.I64)
+        one(self.element(address, dtype, lane), lane)
+        self.set(left, self.apply("and", lanes, self.apply("sub", lanes, 1)))
+        self.branch(self.apply("ne", self.get(left), 0), step, after)
+        self.block = after
 
     def gather(self, place: Place, mask: Value | None) -> Value:
         """One load a lane: on Zen 4 that is up to a third faster than the gather instruction."""
@@ -123,6 +176,7 @@ class Accesses(Frame):
         if mask is not None or not is_one_register:
             return self.gather_apart(place, mask)
         # Where the index is sorted or smooth, the lanes often fall within one vector's length of memory.
+        # With AVX2 the test costs more than it saves.
         first = self.lane(place.offset, 0)
         after_first = self.apply("sub", place.offset, first)
         reach = self.lane(after_first, self.lanes - 1)
@@ -215,6 +269,18 @@ class Accesses(Frame):
             self.store(value, address)
             return
         value = self.cast(value, stored(value.dtype))
+        if not self.processor.has_masks and (count := self.tails.get(mask)):
+            self.store(self.shuffle(value, None, range(count)), address)
+            return
+        if not self.processor.has_masks and value.lanes <= 64:
+            self.whole_or_apart(
+                address,
+                value.dtype,
+                self.splat(mask, value.lanes),
+                lambda: self.store(value, address),
+                lambda at, lane: self.store(self.lane(value, lane), at),
+            )
+            return
         arguments = [value, f"ptr {address}", f"i32 {value.dtype.itemsize}", self.splat(mask, value.lanes)]
         self.call(f"llvm.masked.store.{suffix(value.dtype, value.lanes)}.p0", "void", arguments)
 
@@ -235,7 +301,6 @@ class Accesses(Frame):
             self.store(total, address)
             return
         assert place.step == 1
-        # Before AVX-512, AMD takes some forty cycles over a masked store.
         of_all, mask = (mask, None) if mask is not None and mask.lanes == 1 else (None, mask)
         address, lanes = self.address(place, of_all), max(self.lanes, value.lanes)
         if combiner != "set":
@@ -279,6 +344,8 @@ class Accesses(Frame):
         whole = self.concatenate([self.splat(store.value, lanes) for store in stores])
         value = self.shuffle(whole, None, [part * lanes + lane for lane in range(lanes) for part in range(count)])
         mask = self.live and self.shuffle(self.live, None, [lane for lane in range(lanes) for _ in range(count)])
+        if mask and self.live in self.tails:
+            self.tails[mask] = self.tails[self.live] * count
         self.write(Store(first.place._replace(step=1), value, mask, first.combiner))
 
     def scatter(self, rows: Sequence[Sequence[tuple[int, Store]]]) -> None:

@@ -37,6 +37,10 @@ class _Piece:
     totals: dict[tuple[object, int], Variable] = field(default_factory=dict)
 
 
+def _inner_loops(loop: loops.LoopOp) -> list[loops.LoopOp]:
+    return [op for op in loop.body.walk() if isinstance(op, loops.LoopOp)]
+
+
 def _may_wait_on_itself(loop: loops.ForOp) -> bool:
     """Whether it is a short scalar scatter, in which a sorted index makes each update wait for the one before."""
     ops = list(loop.body.block.ops)
@@ -193,31 +197,35 @@ class Body(Straight):
         yield
         self.lanes, self.lane_variable, self.live = outer
 
-    def spans(self, loop: loops.LoopOp, start: Value, stop: Value) -> Iterator[tuple[Value, Value, int, bool]]:
-        """The pieces of a range, each as start, stop, lanes, and whether it is masked."""
-        lanes, is_whole = marks.lanes(loop), loop.limits == (0, loop.extent)
+    def spans(self, loop: loops.LoopOp, start: Value, stop: Value) -> Iterator[tuple[Value, Value, int, int | None]]:
+        """The pieces of a range, each as start, stop, lanes, and how many of those count if that is known."""
+        lanes = marks.lanes(loop)
         # Threads split a loop at multiples of its lanes, so what is left over is known if its extent is.
-        left = loop.extent if is_whole else None
+        extent = loop.extent if loop.limits == (0, loop.extent) else None
+        if lanes == 1 or (extent is not None and extent % lanes == 0):
+            yield start, stop, lanes, lanes
+            return
+        end = start if isinstance(extent, int) and extent < lanes else self.whole_steps(start, stop, lanes)
+        if end is not start:
+            yield start, end, lanes, lanes
+        if isinstance(extent, int):
+            yield end, stop, 1 << (extent % lanes - 1).bit_length(), extent % lanes
+            return
         vector = min(lanes, self.processor.vector_bytes // 4)
-        masks = self.processor.has_masks and vector > 1
-        for width in dict.fromkeys((lanes, vector, 1)):
-            is_last = width == (vector if masks else 1)
-            is_even = width == 1 or (left is not None and left % width == 0)
-            is_short = isinstance(left, int) and left < (2 * width if is_last else width)
-            if is_even or (is_last and (is_short or width < lanes)):
-                yield start, stop, width, not is_even
-                return
-            if not is_short:
-                if start.known is not None and stop.known is not None:
-                    end = constant(stop.known - (stop.known - start.known) % width)
-                else:
-                    length = self.apply("max", self.apply("sub", stop, start), 0)
-                    end = self.apply("add", start, self.apply("and", length, -width))
-                yield start, end, width, False
-                start, left = end, left % width if isinstance(left, int) else None
-            if is_last:
-                yield start, stop, width, True
-                return
+        if self.processor.has_masks or any(op.limits != (0, op.extent) for op in _inner_loops(loop)):
+            yield end, stop, vector, None
+            return
+        if vector < lanes:
+            start, end = end, self.whole_steps(end, stop, vector)
+            yield start, end, vector, vector
+        yield end, stop, 1, 1
+
+    def whole_steps(self, start: Value, stop: Value, lanes: int) -> Value:
+        """Where they end."""
+        if start.known is not None and stop.known is not None:
+            return constant(stop.known - (stop.known - start.known) % lanes)
+        length = self.apply("max", self.apply("sub", stop, start), 0)
+        return self.apply("add", start, self.apply("and", length, -lanes))
 
     def run(
         self,
@@ -227,14 +235,17 @@ class Body(Straight):
         after_iteration: Callable[[_Piece], None] = lambda piece: None,
     ) -> Iterator[_Piece]:
         """Emits the loop, and gives each piece when it is done."""
-        for first, last, lanes, is_masked in self.spans(loop, start, stop):
+        for first, last, lanes, count in self.spans(loop, start, stop):
             piece = _Piece(loop, self.block)
             self.pieces.append(piece)
             with self.loop(first, last, lanes) as position:
                 live = None
-                if is_masked:
+                if count is None:
                     left = self.cast(self.apply("min", self.apply("sub", last, position), lanes), DType.I32)
                     live = self.apply("lt", constants(range(lanes), DType.I32), left)
+                elif count < lanes:
+                    live = constants([lane < count for lane in range(lanes)], DType.BOOL)
+                    self.tails[live] = count
                 self.values[loop.variable] = position
                 with self.in_lanes(loop, lanes, live), self.owned(loop):
                     self.emit(loop.body.block)

@@ -9,6 +9,7 @@ over one index share the sort. Rows are combined in their order in the index, as
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,11 +25,11 @@ from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, TensorType
 from kcompile.host.kernels import hints_around, nests_in, runs_on
-from kcompile.nests import build
+from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import TRUE, Bound, Constant, Coordinate, Node, Read, Var, at_line
+from kcompile.nests.scalars import TRUE, Bound, Constant, Coordinate, Node, Read, Var, at_line, bounds_in
 from kcompile.nests.writer import replace_nest, write_nest
 from kcompile.passes.inline_views import as_view
 
@@ -47,6 +48,8 @@ class _Rows(NamedTuple):
     dimension: int
     key: Bound
     edge: Var
+    was_nested: bool
+    """Whether the index has several dimensions."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,20 @@ def _counts(op: loops.NestOp, rows: _Rows) -> bool:
     )
 
 
+def _with_flat_index(update: Update) -> Update:
+    """With one loop over an index of several dimensions, such as a batch of tokens."""
+    keys = {loop for key in bounds_in(*update.coordinates) for loop in key.free}
+    pairs = (pair for pair in itertools.pairwise(update.loops) if keys.issuperset(pair))
+    if (pair := next(pairs, None)) is None:
+        return update
+    rewrite, merged = transforms.merged(update, *pair)
+    return _with_flat_index(rewrite.update(update, merged))
+
+
 def _as_rows(result: Result) -> _Rows | None:
     if len(result.updates) != 1 or result.type.dtype not in primitives.ORDERED:
         return None
-    (update,) = result.updates
+    update = _with_flat_index(result.updates[0])
     keyed = [(dimension, at) for dimension, at in enumerate(update.coordinates) if isinstance(at, Coordinate)]
     if len(keyed) != 1 or update.mask is not TRUE:
         return None
@@ -103,7 +116,8 @@ def _as_rows(result: Result) -> _Rows | None:
     ]
     whole = all(isinstance(at, Var) and at.extent == size for at, size in others)
     fits = whole and {edge, *(at for at, _ in others)} == set(update.loops) and len(others) + 1 == len(update.loops)
-    return _Rows(update, dimension, key, edge) if fits and key.size == result.type.shape[dimension] else None
+    rows = _Rows(update, dimension, key, edge, update is not result.updates[0])
+    return rows if fits and key.size == result.type.shape[dimension] else None
 
 
 def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
@@ -111,6 +125,9 @@ def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
     row_bytes = sizes.estimate(type.strides[rows.dimension], hints) * type.dtype.itemsize
     groups, keys = sizes.estimate(rows.key.size, hints), sizes.estimate(rows.edge.extent, hints)
     is_large = not isinstance(rows.key.size, int) or (groups * row_bytes >= _SMALLEST_DESTINATION and groups >= 64)
+    # What the keys of one row of an index share, as a point's neighbours do, sorting would scatter.
+    if rows.was_nested and keys > _MOST_ROWS_PER_KEY * groups:
+        return False
     return row_bytes >= _NARROWEST_ROW and is_large and groups <= _MOST_ROWS_PER_KEY * keys
 
 

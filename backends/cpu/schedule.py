@@ -86,6 +86,7 @@ def _cheapest(nest: Nest, hints: Mapping[str, int], vector_bytes: int) -> tuple[
 
 def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     """The ways to shape the loops that are worth costing."""
+    _accumulate_flags(nest)
     transforms.rewrite_folds(nest, lambda fold: transforms.split_fold(fold, _THINNEST))
     transforms.split_at_masks(nest, _THINNEST)
     transforms.rewrite_folds(nest, transforms.merged_fold)
@@ -110,6 +111,17 @@ def _shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
         transforms.unroll_and_jam(shaped, *across)
         _merge_outer_loops(shaped, hints)
         yield shaped
+
+
+def _accumulate_flags(nest: Nest) -> None:
+    """Setting flags is an `or`, which unlike an overwriting scatter can run in any order, and on threads."""
+    for result in nest.results:
+        if (
+            result.combiner == "set"
+            and result.updates
+            and all(u.is_scatter and u.value is TRUE for u in result.updates)
+        ):
+            result.combiner = "max" if result.init is not None else "set"
 
 
 def _transposed(nest: Nest) -> tuple[Var, int] | None:

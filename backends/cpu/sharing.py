@@ -13,14 +13,15 @@ from xdsl.ir import Operation
 
 from kcompile.backends.cpu import marks
 from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects.accesses import ravel
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.types import DType, type_of
 
 # Waking the team costs about as much as this many instructions.
 _WORK_PER_THREAD = 30_000
 _BRIEF = 10_000
-# The instructions, for each element of a private copy, that fill it and merge it.
-_COPY_COST = 0.5
+# For each element of a private copy, in instructions: filling it, and merging it from another core's cache.
+_COPY_COST = 2
 _ENOUGH_STEPS = 16
 # Copies in f64 of this many elements stay in the first-level cache, where they cost no more than f32 ones.
 _FEW_ELEMENTS = 1024
@@ -110,14 +111,26 @@ def _chain(tree: loops.ForOp) -> Iterator[loops.ForOp]:
         loop = inside[0]
 
 
+def _own_dimensions(update: loops.UpdateOp, loop: loops.ForOp) -> tuple[int, ...] | None:
+    """Those in which each iteration has coordinates of its own: the loop's variable, or all of its digits."""
+    if loop.variable not in update.indices:
+        return None
+    position = list(update.indices).index(loop.variable)
+    if Slot(position) in update.sizes:
+        return (update.sizes.index(Slot(position)),)
+    own = tuple(dimension for dimension, at in enumerate(update.sizes) if list(scalars.slots([at])) == [position])
+    flat = ravel(
+        [update.sizes[dimension] for dimension in own], [update.accessed.shape[dimension] for dimension in own]
+    )
+    return own if sizes.recombine(flat) is Slot(position) else None
+
+
 def _meeting(loop: loops.ForOp) -> set[int]:
     """The results in which two iterations of the loop may update one element."""
     places: dict[int, set[object]] = {}
     for update in _updates(loop):
-        slot = Slot(list(update.indices).index(loop.variable)) if loop.variable in update.indices else None
-        own = next((dimension for dimension, at in enumerate(update.sizes) if at is slot), None)
         is_map = update.combiner == "set" and not update.is_indirect
-        places.setdefault(update.target.data, set()).add("map" if is_map else own)
+        places.setdefault(update.target.data, set()).add("map" if is_map else _own_dimensions(update, loop))
     return {target for target, found in places.items() if len(found) > 1 or None in found}
 
 

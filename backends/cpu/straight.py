@@ -19,6 +19,7 @@ class Straight(Accesses):
     """Where a thread goes to skip an iteration whose row another thread owns."""
 
     def start(self) -> None:
+        self.tails = {}
         self.rows: dict[str, tuple[str, int]] = {}
         self.gathered: dict[scalars.ReadOp, bool] = {}
         """The reads that came along with an earlier one in their row."""

@@ -18,6 +18,8 @@ from kcompile.dialects.types import DType, dtype_of
 
 _LOOP = 2
 _WHILE_TRIPS = 16
+# Without lanes, each step of a search waits for its load, or is mispredicted.
+_SEARCH_STEP = 24
 # For each lane. On Zen 4, a loop that does nothing but gather and scatter runs 1.6 times as fast without lanes.
 _GATHER, _SCATTER = 5.0, 5.5
 # Narrower vectors save less on 64-bit addresses: on Zen 3, assembling a matrix is 1.4 times as fast without lanes.
@@ -96,7 +98,8 @@ class _Chooser:
         if isinstance(op, scalars.ApplyOp):
             return PRIMITIVES[op.function.data].cost
         if isinstance(op, loops.WhileOp):
-            return _WHILE_TRIPS * sum(map(self.scalar, op.body.block.ops))
+            searches = any(isinstance(inner, scalars.ReadOp) for inner in op.body.block.ops)
+            return _WHILE_TRIPS * (sum(map(self.scalar, op.body.block.ops)) + _SEARCH_STEP * searches)
         if isinstance(op, loops.UpdateOp):
             return 1 if op.combiner == "set" else 3
         return 0 if isinstance(op, scalars.ConstantOp | loops.YieldOp) else 1
@@ -140,7 +143,7 @@ class _Chooser:
             factor = int(trips) // lanes
         elif any(op.limits != (0, op.extent) for op in inner_loops):
             # Each step walks the ragged loop's indices again, which costs more than running out of registers.
-            factor = _power_of_two(min(_MOST_LANES / lanes, _MOST_RAGGED_WEIGHT / weight))
+            return lanes * _power_of_two(min(min(trips, _MOST_LANES) / lanes, _MOST_RAGGED_WEIGHT / weight))
         elif inner_loops:
             keeps = any(isinstance(op, scalars.KeepOp) for op in inside)
             factor = 4 if weight <= 60 and (not keeps or max(map(self.trips, inner_loops)) <= 64) else 1

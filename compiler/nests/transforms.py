@@ -13,7 +13,20 @@ from kcompile.dialects.types import type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
-from kcompile.nests.scalars import FALSE, Apply, Final, Fold, Node, NonNegative, Read, Scan, Var, raises, walk
+from kcompile.nests.scalars import (
+    FALSE,
+    Apply,
+    Final,
+    Fold,
+    Node,
+    NonNegative,
+    Read,
+    Scan,
+    Var,
+    bounds_in,
+    raises,
+    walk,
+)
 
 # A split may copy a loop's body. Past this many pieces, splitting goes on only while they stay small.
 _MOST_PIECES = 12
@@ -151,7 +164,22 @@ def _breakpoints(update: Update, thinnest: int) -> dict[Var, list[Size]]:
         is_border = is_long and any(isinstance(piece, int) and piece < thinnest for piece in pieces)
         if all(map(sizes.non_negative, pieces)) and not (is_border and loop is update.loops[-1]):
             found.setdefault(loop, {})[point] = None
+    for loop in update.loops[-1:]:
+        for point in _turning_points(nodes, loop) if thinnest and loop not in in_order else ():
+            found.setdefault(loop, {})[point] = None
     return {loop: list(found[loop]) for loop in update.loops if loop in found}
+
+
+def _turning_points(nodes: Sequence[Node], loop: Var) -> Iterator[Size]:
+    """Where a clamped or reflected coordinate changes direction. Between them, lanes read side by side."""
+    places = (at for node in nodes if isinstance(node, Read) for at in node.coordinates if loop in sizes.free(at))
+    for atom in dict.fromkeys(atom for at in places for atom in sizes.atoms(at)):
+        if isinstance(atom, sizes.Min | sizes.Max) and atom.free == {loop}:
+            gap = atom.operands[0] - atom.operands[1]
+            if isinstance(slope := sizes.slope(gap, loop), int) and slope and not bounds_in(gap):
+                point = sizes.ceil_divide((slope * loop - gap) * (1 if slope > 0 else -1), abs(slope))
+                if sizes.within(point - 1, loop.extent - 1):
+                    yield point
 
 
 def _middle(points: Sequence[Size]) -> Size:

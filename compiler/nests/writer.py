@@ -45,6 +45,8 @@ class _Scope:
     binds: frozenset[Any] = frozenset()
     variable: Var | None = None
     is_whole: bool = True
+    roots: Sequence[Node] = ()
+    """What it is there to compute."""
     values: dict[Node, SSAValue] = field(default_factory=dict)
     finished: list[_Scope] = field(default_factory=list)
     rows: dict[Node, StringAttr] = field(default_factory=dict)
@@ -56,8 +58,17 @@ class _Scope:
         assert scope.outer is not None or not free, f"no loop binds {set(free)}"
         return scope
 
-    def loop(self, variable: Var, is_whole: bool = True) -> _Scope:
-        return _Scope(Block(arg_types=[INDEX]), self, variable.free, variable, is_whole)
+    def loop(self, variable: Var, roots: Sequence[Node], is_whole: bool = True) -> _Scope:
+        return _Scope(Block(arg_types=[INDEX]), self, variable.free, variable, is_whole, roots)
+
+    def needs(self, free: frozenset[Any]) -> set[Node]:
+        """The nodes in which these variables are this scope's. Two loops apart may have one variable."""
+        found, pending = set(), list(self.roots)
+        while pending:
+            if (node := pending.pop()) not in found and not self.binds.isdisjoint(node.free):
+                found.add(node)
+                pending += node.operands[:-1] if isinstance(node, Fold) and node.variable in free else node.operands
+        return found
 
 
 def write_nest(nest: Nest, tuning: Tuning | None = None) -> loops.NestOp:
@@ -126,11 +137,11 @@ class _Writer:
                 if root is not TRUE:
                     self.value(root, scope)
         for variable, group in inner.items():
-            body = scope.loop(variable)
             roots = [root for _, update in group for root in update.roots]
-            self.hoist_folds(roots, body)
+            body = scope.loop(variable, roots)
+            self.hoist_folds(body)
             self.updates(group, body, depth + 1)
-            self.prefetch(body, roots)
+            self.prefetch(body)
             self.add(scope, loops.ForOp, group[0][1].line, body=body, at=SizesAttr((variable.extent,)))
         for target, update in here:
             if target is not None:
@@ -138,7 +149,7 @@ class _Writer:
                 operands = [self.value(update.value, scope), *indices, *self.mask(update.mask, scope)]
                 self.add(scope, loops.UpdateOp, update.line, operands, at=at, target=IntAttr(target))
 
-    def hoist_folds(self, roots: Sequence[Node], body: _Scope) -> None:
+    def hoist_folds(self, body: _Scope) -> None:
         """Writes the folds that go before this loop first, so that the loop can recall what they computed."""
         assert body.outer is not None
         bound_outside: set[Any] = set()
@@ -146,7 +157,7 @@ class _Writer:
         while scope is not None:
             bound_outside |= scope.binds
             scope = scope.outer
-        pending = [root for root in roots if self.heights.get(root)]
+        pending = [root for root in body.roots if self.heights.get(root)]
         seen = set(pending)
         while pending:
             node = pending.pop()
@@ -157,9 +168,9 @@ class _Writer:
                 seen.update(below)
                 pending += below
 
-    def prefetch(self, body: _Scope, roots: Sequence[Node]) -> None:
+    def prefetch(self, body: _Scope) -> None:
         assert body.variable is not None
-        for read in self.tuning.prefetches(body.variable, roots):
+        for read in self.tuning.prefetches(body.variable, body.roots):
             at, indices = self.expressions(read.coordinates, body)
             self.add(body, scalars.PrefetchOp, read.line, [read.tensor, *indices], at=at)
 
@@ -249,12 +260,15 @@ class _Writer:
 
     def fold(self, fold: Fold, scope: _Scope) -> SSAValue:
         folds = [other for other in self.siblings.get(self.kinship(fold), [fold]) if other not in scope.values]
+        if len(folds) > 1 and scope.outer is not None:
+            needed = scope.needs(fold.free)
+            folds = [other for other in folds if other is fold or other in needed]
         limits = (fold.start, fold.stop) if fold.is_ragged else ()
         at, indices = self.expressions((fold.variable.extent, *limits), scope)
-        body = scope.loop(fold.variable, not fold.is_ragged)
-        self.hoist_folds([other.value for other in folds], body)
-        terms = [self.value(other.value, body) for other in folds]
-        self.prefetch(body, [other.value for other in folds])
+        body = scope.loop(fold.variable, [other.value for other in folds], not fold.is_ragged)
+        self.hoist_folds(body)
+        terms = [self.value(root, body) for root in body.roots]
+        self.prefetch(body)
         self.add(body, loops.YieldOp, fold.line, terms)
         types = [other.dtype.scalar_type for other in folds]
         combiners = ArrayAttr([_text(other.combiner) for other in folds])
@@ -266,9 +280,9 @@ class _Writer:
         if (loop, scope) not in self.finals:
             starts = [self.value(start, scope) for start in loop.starts]
             types = [start.type for start in starts]
-            body = _Scope(Block(arg_types=types), scope, frozenset(loop.carried))
+            body = _Scope(Block(arg_types=types), scope, frozenset(loop.carried), roots=(loop.condition, *loop.nexts))
             body.values.update(zip(loop.carried, body.block.args, strict=True))
-            self.add(body, loops.YieldOp, loop.line, [self.value(node, body) for node in (loop.condition, *loop.nexts)])
+            self.add(body, loops.YieldOp, loop.line, [self.value(root, body) for root in body.roots])
             self.finals[loop, scope] = self.add(scope, loops.WhileOp, loop.line, starts, types, body)
         return self.finals[loop, scope]
 

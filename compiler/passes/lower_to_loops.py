@@ -233,8 +233,15 @@ def _looked_up(indexing: scatter.Indexing, at: Sequence[Size]) -> tuple[list[Siz
     return [*at, *found], mask
 
 
+def _selects_nothing(indexing: scatter.Indexing) -> bool:
+    """An index that is known to be in range cannot exist for an empty dimension, whatever its count is called."""
+    return any(size == 0 and mode == "given" for _, size, mode in indexing.lookups)
+
+
 def _gather(op: scatter.GatherOp, site: _Site) -> Result:
     indexing = op.indexing
+    if _selects_nothing(indexing):
+        return Result(op.type, [], "set", 0)
 
     def element(at: Sequence[Size]) -> Node:
         values, mask = _looked_up(indexing, at)
@@ -246,7 +253,7 @@ def _gather(op: scatter.GatherOp, site: _Site) -> Result:
 def _update(op: scatter.UpdateOp, site: _Site) -> Result:
     indexing = op.indexing
     (base, source), domain = indexing.data, variables(indexing.domain)
-    if 0 in indexing.domain:
+    if 0 in indexing.domain or _selects_nothing(indexing):
         return Result(op.type, [], op.combiner.data, base.tensor)
     values, mask = _looked_up(indexing, domain)
     at, value, combiner = _coordinates(base, values), _read(source, values, mask), op.combiner.data

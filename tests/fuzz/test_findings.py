@@ -1,8 +1,28 @@
 """Programs on which the fuzzer once found a fault, cut down."""
 
+import pytest
 import torch
-from differential import check
+import torch.nn.functional as F
+from differential import assert_same, check
 
 
 def test_a_long_mask_of_several_dimensions(target):
     check(lambda x: x[x > 0], torch.randn(1000, 17), target=target)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda v: v[v != 0].sign().sum(),
+        lambda v: v[v != 0].flip(0).roll(1).cumsum(0),
+        lambda v: F.pad(torch.cat([v[v > 0], v[v < 0]]), (1, 1)),
+        lambda v: v.clone().index_put_((v > 0,), v[v > 0] * 2),
+    ],
+)
+def test_a_mask_over_a_slice_that_has_become_empty(target, use):
+    def program(x):
+        return use(x[..., 1:-1])
+
+    compiled = check(program, torch.randn(10, 4), target=target)
+    for x in (torch.randn(8, 2), torch.zeros(7, 5)):
+        assert_same(program, compiled, x, target=target)

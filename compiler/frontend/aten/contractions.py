@@ -15,13 +15,17 @@ from kcompile.nests import build
 from kcompile.nests.build import apply, cast, select
 from kcompile.nests.scalars import Node, Var
 
-_SMALL_MATRIX = 16  # elements of the operand that a whole row is multiplied by, as in points @ rotation
+_SMALL_MATRIX = 32  # elements of the operand that a whole row is multiplied by, as in points @ rotation
 _SMALL_BATCHED = 8 * 8 * 8  # multiplications for one matrix of a batch
 _SHORT_ROW = 64
 
 
 def _at_most(size: Size, limit: int) -> bool:
     return isinstance(size, int) and size <= limit
+
+
+def _has_a_small_side(rows: Size, inner: Size, columns: Size) -> bool:
+    return _at_most(inner * columns, _SMALL_MATRIX) or _at_most(rows * inner, _SMALL_MATRIX)
 
 
 def _product(b: Call, left: Tensor, right: Tensor) -> Tensor:
@@ -42,8 +46,8 @@ def _mm(b: Call, left: Tensor, right: Tensor) -> Tensor:
     (rows, inner), columns = left.shape, right.shape[1]
     decline_unless(
         inner == 1
-        or _at_most(inner * columns, _SMALL_MATRIX)
-        or _at_most(rows * columns, _SMALL_MATRIX)
+        or _has_a_small_side(rows, inner, columns)
+        or _at_most(rows * columns, _SMALL_MATRIX // 2)
         and not _at_most(inner, _SHORT_ROW)
     )
     return _product(b, left, right)
@@ -52,7 +56,7 @@ def _mm(b: Call, left: Tensor, right: Tensor) -> Tensor:
 @lowers("bmm")
 def _bmm(b: Call, left: Tensor, right: Tensor) -> Tensor:
     extents = (*left.shape[1:], right.shape[2])
-    decline_unless(1 in extents or _at_most(sizes.product(extents), _SMALL_BATCHED))
+    decline_unless(1 in extents or _has_a_small_side(*extents) or _at_most(sizes.product(extents), _SMALL_BATCHED))
     return _product(b, left, right)
 
 

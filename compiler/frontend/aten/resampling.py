@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
-from kcompile.frontend.aten.builder import At, Scalar, Tensor, scalar, widened
+from kcompile.frontend.aten.builder import At, Scalar, Tensor, replaced, scalar, widened
 from kcompile.frontend.aten.formulas import absolute, at_least, clamp, equal, floor, like
 from kcompile.frontend.aten.table import Call, decline_unless, lowers
 from kcompile.nests import build
@@ -76,14 +76,20 @@ def _upsampling_taps(
     return _linear(select(equal(build.index(size), build.index(count)), position, at_least(source, 0)))
 
 
-def _upsampled_corners(
-    b: Call, at: At, inputs: At, outputs: At, options: Sequence[Any]
-) -> Iterator[tuple[Sequence[_Tap], list[Size], Node]]:
+def _copies(b: Call, dim: int, size: Size, count: Size, options: Sequence[Any]) -> int | None:
+    """How often each element is just repeated. By a power of two, eager's floats are exact."""
+    copies = next((factor for factor in (2, 4, 8) if count == factor * size), None)
+    return copies if "nearest" in b.name and options[dim - 2] in (None, copies) else None
+
+
+def _upsampled_taps(
+    b: Call, dim: int, at: At, size: Size, count: Size, options: Sequence[Any]
+) -> Iterator[tuple[At, Node]]:
+    """Where in the input, and with what weights, an element that is resampled along `dim` alone comes from."""
     aligned, factors = (False, options) if "nearest" in b.name else (options[0], options[1:])
-    dimensions = zip(at[2:], inputs[2:], outputs[2:], factors, strict=True)
     wide = widened(b.dtype) if b.dtype.is_float else DType.F32
-    taps = [_upsampling_taps(b.name, *dimension[:3], aligned, dimension[3], wide) for dimension in dimensions]
-    return _corners(taps, inputs[2:])
+    for tap in _upsampling_taps(b.name, at[dim], size, count, aligned, factors[dim - 2], wide):
+        yield replaced(at, dim, build.bound(tap.position, size, "clamp")), cast(tap.weight, widened(b.dtype))
 
 
 _UPSAMPLINGS = [
@@ -95,24 +101,32 @@ _UPSAMPLINGS = [
 @lowers(" ".join(_UPSAMPLINGS))
 def _upsample(b: Call, x: Tensor, shape: At, *options: Any) -> Tensor:
     decline_unless(x.dtype.is_float or (x.dtype is DType.U8 and "nearest" in b.name))
-    wide = widened(x.dtype)
 
-    def element(at: At) -> Node:
-        corners = _upsampled_corners(b, at, x.shape, b.shape, options)
-        terms = (cast(x.read((*at[:2], *place)), wide) * cast(weight, wide) for _, place, weight in corners)
-        return functools.reduce(operator.add, terms)
+    def along(x: Tensor, dim: int) -> Tensor:
+        if copies := _copies(b, dim, x.shape[dim], b.shape[dim], options):
+            return b.view(x, replaced(x.shape, dim, b.shape[dim]), lambda at: replaced(at, dim, at[dim] // copies))
 
-    return b.tabulate(x.dtype, b.shape, element)
+        def element(at: At) -> Node:
+            taps = _upsampled_taps(b, dim, at, x.shape[dim], b.shape[dim], options)
+            return functools.reduce(operator.add, (x.read(place) * weight for place, weight in taps))
+
+        return b.tabulate(x.dtype, replaced(x.shape, dim, b.shape[dim]), element)
+
+    # Only the last dimension needs a gather, so it goes first, while there are few rows.
+    return b.cast(functools.reduce(along, reversed(range(2, x.rank)), b.cast(x, widened(x.dtype))), x.dtype)
 
 
 @lowers(" ".join(f"{name}_backward" for name in _UPSAMPLINGS))
 def _upsample_backward(b: Call, grad: Tensor, outputs: At, inputs: At, *options: Any) -> Tensor:
-    at, wide = variables(grad.shape), widened(b.dtype)
-    updates = [
-        Update(at, (*at[:2], *place), cast(grad.read(at), wide) * cast(weight, wide))
-        for _, place, weight in _upsampled_corners(b, at, b.shape, grad.shape, options)
-    ]
-    return b.nest(Result(b.tensor_type(wide, b.shape), updates, "add", 0))
+    def along(grad: Tensor, dim: int) -> Tensor:
+        if copies := _copies(b, dim, b.shape[dim], grad.shape[dim], options):
+            return b.sum(b.reshape(grad, replaced(grad.shape, dim, b.shape[dim], copies)), [dim + 1])
+        at = variables(grad.shape)
+        taps = _upsampled_taps(b, dim, at, b.shape[dim], grad.shape[dim], options)
+        updates = [Update(at, tuple(place), grad.read(at) * weight) for place, weight in taps]
+        return b.nest(Result(b.tensor_type(grad.dtype, replaced(grad.shape, dim, b.shape[dim])), updates, "add", 0))
+
+    return functools.reduce(along, range(2, grad.rank), b.cast(grad, widened(b.dtype)))
 
 
 def _reflected(source: Node, size: Node, aligned: bool) -> Node:

@@ -52,9 +52,11 @@ class Cost(NamedTuple):
     nodes: float = 0
     """About how long its code is."""
     folds: float = 0
+    gathers: float = 0
+    """Those of the reads that are no cheaper for finding their element in the cache."""
 
     def scaled(self, share: float, copies: int) -> Cost:
-        return Cost(self.arithmetic * share, self.memory * share, self.reads * share, self.nodes * copies, self.folds)
+        return Cost(*(part * share for part in self))._replace(nodes=self.nodes * copies, folds=self.folds)
 
 
 def _total(costs: Iterable[Cost]) -> Cost:
@@ -125,7 +127,9 @@ class Costs:
         for (tensor, is_gather), shares in reads.items():
             if is_gather or tensor not in self.of_maps:
                 moved = GATHER * sum(shares) if is_gather else self.element(type_of(tensor)) * max(shares)
-                cone[value if is_gather else None, tensor] = Cost(memory=moved, reads=sum(shares))
+                cone[value if is_gather else None, tensor] = Cost(
+                    memory=moved, reads=sum(shares), gathers=is_gather * sum(shares)
+                )
                 continue
             for key, part in self._cones[tensor].items():
                 cone[key] = max(part.scaled(sum(shares), len(shares)), cone.get(key, Cost()))

@@ -158,7 +158,7 @@ class _Planner:
                     continue
                 # What one kernel reads again is still in its cache.
                 first = min(times, fresh)
-                inlined += first * cost.memory + (times - first) * cost.reads
+                inlined += first * cost.memory + (times - first) * (cost.reads + cost.gathers * GATHER)
                 stored += first * moved + times - first
                 fresh -= first
         return None if inlined <= stored else "computing it again at each read would cost more than storing it"

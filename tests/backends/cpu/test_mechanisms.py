@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from differential import check, check_raises
 
 import kcompile
@@ -126,3 +127,51 @@ def test_a_mask_that_all_lanes_share(processor, guarded):
         return x.roll((-3, 2), (0, 1)).view(4, 7, 4, 7, 40).transpose(1, 2).reshape(-1, 49, 40)
 
     check(windows, quarters(28, 28, 40), target="cpu", kernels=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize("width", [20, 37, 100])
+def test_the_tail_of_a_row_is_one_step(processor, guarded, dtype, width):
+    def gather(x, index):
+        return x[index] + x[index].roll(1, 1), torch.zeros_like(x).index_add(0, index, x[index.flip(0)])
+
+    check(gather, torch.randint(4, (400, width)).to(dtype), torch.randint(400, (900,)), target="cpu", tol=0.0)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_the_inside_of_a_padded_row_is_read_side_by_side(processor, guarded, mode):
+    def blur(x):
+        padded = F.pad(x, (2, 2), mode=mode)
+        return padded[:, 4:] + padded[:, :-4]
+
+    check(blur, quarters(5, 301), target="cpu", tol=0.0, kernels=1)
+
+
+def test_flags_are_set_on_several_threads(guarded):
+    def reached(index):
+        flags = torch.zeros(5000, dtype=torch.bool)
+        flags[index] = True
+        return flags
+
+    index = torch.randint(4000, (200_000,))
+    assert "private" in kcompile.emit(check(reached, index, target="cpu"), "host", index)
+
+
+def test_an_index_of_several_dimensions_is_sorted(guarded):
+    def spread(ids, rows):
+        return rows.new_zeros(3000, 64).index_put((ids,), rows, accumulate=True)
+
+    arguments = torch.randint(3000, (6, 300)), quarters(6, 300, 64)
+    assert "loops.group" in kcompile.emit(check(spread, *arguments, target="cpu", tol=0.0), "host", *arguments)
+
+
+def test_two_walks_over_edges_keep_their_own_inner_sums():
+    def both_ends(x, y, src, dst):
+        def onto(index, rows):
+            return rows.new_zeros(600, 32).index_add(0, index, rows.sum(1))
+
+        return onto(dst, x[src]) * onto(src, y[dst])
+
+    arguments = quarters(600, 3, 32), quarters(600, 3, 32), *torch.randint(600, (2, 2000))
+    loops = kcompile.emit(check(both_ends, *arguments, target="cpu", tol=0.0), "loops", *arguments)
+    assert loops.count("loops.read %x") == loops.count("loops.read %y") == 1
