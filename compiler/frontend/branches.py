@@ -16,7 +16,7 @@ from kcompile.frontend.graph import Meta
 from kcompile.frontend.recorder import active, requires_grad
 from kcompile.frontend.session import session
 from kcompile.frontend.state import ABSENT, Holder, Slot, Snapshot, Unmergeable, combine, transform
-from kcompile.frontend.storages import Scope
+from kcompile.frontend.storages import Scope, Storage
 from kcompile.frontend.symbols import NUMBERS, is_unbacked, kind_of
 from kcompile.frontend.user_code import is_deliberate
 
@@ -181,8 +181,19 @@ class _Join:
             paths.write_back(outer, final, scopes)
         for result, pairs in zip(results, identities, strict=False):
             session().identities[id(result)] = result, [(results[flag.position], outer) for flag, outer in pairs]
-        paths.link_aliases(results[:count], lambda at: [paths.source_of(a.results[at], a.scope) for a in self.arms])
+        paths.link_aliases(results[:count], self._sources)
+        for position, result in enumerate(results[:count]):
+            if isinstance(result, Tensor) and paths.storage_of(result).possible_aliases:
+                session().aliasing_at.add(self.recorder.line())
+                paths.storage_of(result).may_be_a_view = any(_may_be_a_view(arm.results[position]) for arm in self.arms)
         return results
+
+    def _sources(self, position: int) -> list[Storage]:
+        return [source for arm in self.arms for source in paths.sources_of(arm.results[position], arm.scope)]
+
+
+def _may_be_a_view(tensor: Tensor) -> bool:
+    return paths.storage_of(tensor).may_be_a_view or paths.storage_of(tensor).root is not tensor
 
 
 def _has_history(arm: _Arm) -> bool:

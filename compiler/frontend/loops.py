@@ -34,6 +34,7 @@ class _Carried:
     type: Any  # a Meta, or bool, int or float
     entry: Any = None  # an Input or a symbol, in the present pass
     exit: Any = None
+    row: Any = None  # of the tensor that collects a list: what each step appends
 
 
 class Roll:
@@ -127,7 +128,7 @@ class Roll:
         is_shared = paths.storage_of(item) in [paths.storage_of(t) for t in lasting if isinstance(t, Tensor)]
         if is_shared and any(entry.storage.writes for entry in scope.inputs):
             raise self._changes_length()  # a later step may overwrite what is in the list
-        rows = _Carried(ABSENT, row.reshaped((self.limit, *row.shape)))
+        rows = _Carried(ABSENT, row.reshaped((self.limit, *row.shape)), row=item)
         rows.exit = self._open(rows).select_scatter(item, 0, index)
         return rows
 
@@ -293,11 +294,11 @@ class Roll:
         return {start: refusal for start in blocks.selected(starts, overwritten) if start is not None}
 
     def _sources(self, carried: _Carried, scope: Scope, always_runs: bool) -> list[Storage]:
-        exit = paths.source_of(carried.exit, scope)
-        passed_on = any(isinstance(item.entry, Input) and item.entry.storage is exit for item in self.carried)
+        exits = paths.sources_of(carried.exit if carried.row is None else carried.row, scope)
+        passed_on = any(isinstance(item.entry, Input) and item.entry.storage in exits for item in self.carried)
         others = self.carried if passed_on else [] if always_runs else [carried]
         starts = [self.recorder.adopt(item.start) for item in others if isinstance(item.start, Tensor)]
-        return [exit, *map(paths.storage_of, starts)]
+        return [*exits, *map(paths.storage_of, starts)]
 
     def _require_a_step(self, slot: Slot, value: Any, steps: Any) -> None:
         """Eager fails to read a variable that only the body assigns, if no step ran."""

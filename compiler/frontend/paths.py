@@ -152,7 +152,15 @@ def link_aliases(results: Sequence[Any], sources: Callable[[int], Iterable[Stora
 
 def source_of(tensor: Tensor, scope: Scope) -> Storage:
     """The storage of a path's tensor; for one that stands in for an outer tensor, or views it, the outer storage."""
-    storage = storage_of(tensor)
+    return _outside(storage_of(tensor), scope)
+
+
+def sources_of(tensor: Tensor, scope: Scope) -> list[Storage]:
+    """Its source, and those that it has on some of the paths inside this one."""
+    return [_outside(storage, scope) for storage in (storage_of(tensor), *storage_of(tensor).possible_aliases)]
+
+
+def _outside(storage: Storage, scope: Scope) -> Storage:
     outer = next((entry.outer for entry in scope.adopted.values() if entry.storage is storage), None)
     return storage if outer is None else storage_of(outer)
 

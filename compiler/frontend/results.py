@@ -62,6 +62,8 @@ class Results:
         if error is not None:
             self._lines.append(f"raise {self._constant(error.with_traceback(None))}.with_traceback(None)")
         self._lines.append(f"return {self.expression(returned)}")
+        if not self.inputs.is_transformed and any(map(self._hides_an_alias, self._tensors)):
+            session().assumed_at |= session().aliasing_at
         tensors = [line for storage, group in self._tensors.items() for line in self._tensors_in(storage, group)]
         return [*self._updates, *tensors, *self._lines]
 
@@ -196,6 +198,12 @@ class Results:
         self._lines.append(f"{self._constant(_fill)}({name}, *{parts})")
 
     # ---- tensors
+
+    def _hides_an_alias(self, storage: Storage) -> bool:
+        """Whether eager's result shares memory with an input or another result, on some paths of a merged branch."""
+        is_view = storage.may_be_a_view or any(tensor is not storage.root for _, tensor in self._tensors[storage])
+        inputs = [item.entry.storage for item in self.inputs.lifted] if is_view else []
+        return any(other in self._tensors or other in inputs for other in storage.possible_aliases)
 
     def _tensors_in(self, storage: Storage, group: list[tuple[str, Tensor]]) -> Iterator[str]:
         """Results that share memory with an input or with each other are views of it, as in eager."""

@@ -50,7 +50,8 @@ class Session:
         self._forks, self._path = forks, iter(path)
         self.tests: set[Line | None] = set()  # the lines of all tests on data
         self.wanted_forks: set[Line | None] = set()  # those that an error has passed through
-        self.assumed_at: set[Line | None] = set()  # those where a check stands in for a fork
+        self.assumed_at: set[Line | None] = set()  # those where a fork would be more exact
+        self.aliasing_at: set[Line | None] = set()  # those whose results may share memory with other tensors
         self._is_inference = torch.is_inference_mode_enabled()
         self.generator_states: dict[int, torch.Tensor] = {}
         self.draws_from_outside = False  # from a `torch.Generator` that outlives the call

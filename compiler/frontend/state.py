@@ -11,12 +11,12 @@ import dataclasses
 import enum
 from collections import UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
-from kcompile.frontend import reflection
+from kcompile.frontend import private, reflection
 from kcompile.frontend.symbols import NUMBERS
 from kcompile.frontend.user_code import is_opaque
 
@@ -154,9 +154,12 @@ class Snapshot:
     def _reach(self, pending: list[Any]) -> None:
         while pending:
             item = pending.pop()
-            if isinstance(item, (torch.Tensor, *NUMBERS, str, type, ModuleType)) or id(item) in self._seen:
+            if isinstance(item, (*NUMBERS, str, ModuleType)) or id(item) in self._seen:
                 continue
             self._seen.add(id(item))
+            if isinstance(item, (torch.Tensor, type)):
+                pending += self._hold(Holder(item, own)) if (own := _own_attributes(item)) else []
+                continue
             if isinstance(item, UserList):
                 pending.append(item.data)
             if is_opaque(item):
@@ -170,7 +173,7 @@ class Snapshot:
                 pending += self._hold(Holder(item))
             elif isinstance(item, tuple):
                 pending += item
-            elif isinstance(item, BuiltinFunctionType):
+            elif isinstance(item, (BuiltinFunctionType, MethodWrapperType)):
                 pending.append(item.__self__)
             elif isinstance(item, (*reflection.BUFFERS, *reflection.GENERATORS)):
                 self._fingerprints.append((item, reflection.fingerprint(item)))
@@ -184,6 +187,12 @@ class Snapshot:
     def _hold(self, holder: Holder) -> Iterable[Any]:
         self._before[holder] = holder.read()
         return self._before[holder].values()
+
+
+def _own_attributes(item: Any) -> list[str]:
+    """Those that the traced code has given a tensor or a class of its own making. The watch holds all others."""
+    is_local = "<locals>" in item.__qualname__ if isinstance(item, type) else isinstance(item, private.FakeTensor)
+    return [name for name in vars(item) if not private.is_fake_attribute(name)] if is_local else []
 
 
 def combine(first: Any, second: Any, differing: Callable[[Any, Any], Any], opens: Callable[[Any], bool]) -> Any:

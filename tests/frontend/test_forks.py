@@ -34,6 +34,16 @@ def writes_before_and_after(x):
     return y
 
 
+def writes_after_a_ladder(x):
+    y = x * 3 if x.sum() > 100 else x if x.sum() > 0 else x * 2
+    return y.add_(1)
+
+
+def returns_views(x):
+    doubled = x * 2
+    return (x[:2], doubled) if x.sum() > 0 else (doubled[1:], doubled)
+
+
 def draws_before_the_test(x):
     noisy = x + torch.rand(3) / 10
     return noisy + torch.rand(3) if noisy.sum() > 0 else noisy.sum()
@@ -55,7 +65,7 @@ def catches(x):
     "program",
     [
         *(returns_other_things, picks_a_function_and_a_dtype, appends, writes_before_and_after),
-        *(draws_before_the_test, squeezes_a_size_from_data, catches),
+        *(draws_before_the_test, squeezes_a_size_from_data, catches, writes_after_a_ladder, returns_views),
     ],
 )
 def test_each_path_does_what_eager_does(program):

@@ -89,3 +89,15 @@ def test_a_generator_made_inside_is_drawn_from_at_each_step():
         return x
 
     assert_same(jitter, kcompile.compile(jitter), torch.zeros(2), target="cpu")
+
+
+def test_a_list_sees_later_writes_to_its_items():
+    def running(rows):
+        total, totals = rows[0], []
+        for row in rows:
+            total = total + row
+            totals.append(total)
+        total.zero_()
+        return torch.stack(totals)
+
+    assert_same(running, kcompile.compile(running), torch.randn(18, 2), target="cpu")
