@@ -3,7 +3,7 @@
 1. a nest, if the iterations are independent but for accumulating, whether the loop says `prange` or not;
 2. for a `prange`, a procedure whose iterations run in parallel;
 3. a procedure that runs on one thread;
-4. if there is a `prange` inside, a loop on the host around the launches of its body.
+4. if there is a `prange` or work on whole tensors inside, a loop on the host around the launches of its body.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from kcompile.nests.writer import write_nest
 from kcompile.scalar import paths, procedures, values
 from kcompile.scalar.accumulators import Increment, increment
 from kcompile.scalar.iterables import Range
-from kcompile.scalar.memory import Buffer, Element, Ordered, Retry, Unordered, stored_type
+from kcompile.scalar.memory import Buffer, Element, NeedsHost, Ordered, Retry, Unordered, stored_type
 from kcompile.scalar.paths import Conflict, Key, Local, Path, Unset
 from kcompile.scalar.statements import Carrier
 from kcompile.scalar.tensors import TensorInterpreter
@@ -40,10 +40,6 @@ _LOST = Conflict("is set by each iteration of a prange, so it has no value after
 
 class _Dependent(Exception):
     """An iteration needs an earlier one. The argument says how."""
-
-
-class _ParallelInside(Exception):
-    """A sequential loop has a `prange` in it."""
 
 
 class _Accumulated(NamedTuple):
@@ -92,7 +88,7 @@ class KernelInterpreter(TensorInterpreter):
     def _launching(self, launch: Unordered | Ordered) -> Iterator[None]:
         self.launch = launch
         try:
-            with self._undone_on(Retry, _Dependent, _ParallelInside):
+            with self._undone_on(Retry, _Dependent, NeedsHost):
                 yield
         finally:
             self.launch = None
@@ -107,7 +103,7 @@ class KernelInterpreter(TensorInterpreter):
             self._outermost_range(node, steps, in_order)
             return
         if steps.parallel and isinstance(self.launch, Ordered) and not self.launch.parallel:
-            raise _ParallelInside
+            raise NeedsHost
         try:
             with self._undone_on(_Dependent):
                 self._inner_independent(node, steps)
@@ -146,7 +142,7 @@ class KernelInterpreter(TensorInterpreter):
     def _in_order(self, run: Callable[[Carrier], None]) -> None:
         try:
             self._as_procedure(lambda launch: run(_OnOneThread(self, launch)))
-        except _ParallelInside:
+        except NeedsHost:
             run(_OnTheHost(self))
 
     def _count_from_data(self, steps: Range) -> Size:

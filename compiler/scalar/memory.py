@@ -79,6 +79,10 @@ class Retry(Exception):
     """The launch has turned out to need other treatment, and must be interpreted again."""
 
 
+class NeedsHost(Exception):
+    """A sequential loop has launches of its own in it, such as a `prange`."""
+
+
 def _revealed(coordinate: Size, loops: Sequence[Var]) -> set[Var]:
     """The loop variables whose values the coordinate gives away, as `i * width + j` does both of its own."""
     for loop in loops:

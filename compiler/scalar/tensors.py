@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from kcompile.nests.writer import write_nest
 from kcompile.scalar import formulas, values
 from kcompile.scalar.expressions import Method
 from kcompile.scalar.iterables import Range
-from kcompile.scalar.memory import Buffer, Element, Ordered, Unordered, View, stored_type
+from kcompile.scalar.memory import Buffer, Element, NeedsHost, Ordered, Retry, Unordered, View, stored_type
 from kcompile.scalar.notation import subscripts_of
 from kcompile.scalar.statements import Interpreter
 from kcompile.scalar.values import Refusal, Scalar
@@ -82,6 +83,13 @@ class TensorInterpreter(Interpreter):
             self.cells([self.effects])
             self.effects = TRUE
 
+    def _between_launches(self, *refusal: str) -> None:
+        """Has the loops around a statement that is a launch of its own run on the host."""
+        if any(self.independent.values()):
+            raise Refusal(*refusal)
+        if self.launch is not None:
+            raise Retry if isinstance(self.launch, Unordered) else NeedsHost
+
     # ---- sizes and new tensors
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -131,8 +139,7 @@ class TensorInterpreter(Interpreter):
         return super().call(Method(allocate), args, kwargs)
 
     def _allocate(self, kind: str, like: DType | None, *args: Any, dtype: Any = None, device: Any = None) -> View:
-        if self.launch is not None:
-            raise Refusal("a tensor cannot be made inside a loop that runs on the device", "Make it before the loop.")
+        self._between_launches("a tensor cannot be made in a prange", "Make it before, with a row for each iteration.")
         if device is not None and str(device).partition(":")[0] != self.device.partition(":")[0]:
             raise Refusal(f"a kernel makes its tensors on its own device, {self.device}", "Leave out device=.")
         *lengths, fill = args if _FILLS[kind] is None else (*args, _FILLS[kind])
@@ -157,8 +164,9 @@ class TensorInterpreter(Interpreter):
     def _overwrite(self, view: View, source: Any) -> View:
         """Gives a whole tensor a number, or the elements of another."""
         buffer, is_copy = view.buffer, isinstance(source, View)
-        if self.launch is not None or view.leading or (is_copy and source.leading):
-            raise Refusal("only whole tensors are filled or copied, outside the loops on the device", "Write a loop.")
+        if view.leading or (is_copy and source.leading):
+            raise Refusal("only whole tensors are filled or copied, not rows", "Write a loop.")
+        self._between_launches("a whole tensor cannot be overwritten in a prange")
         if is_copy and len(source.shape) != len(view.shape):
             raise Refusal(f"{source.buffer.name} and {buffer.name} differ in their number of dimensions")
         for pair in zip(source.shape, view.shape, strict=True) if is_copy else ():
@@ -168,7 +176,7 @@ class TensorInterpreter(Interpreter):
 
         def element(at: Sequence[Size]) -> Node:
             if is_copy:
-                inside = functools.reduce(Node.__and__, map(build.in_range, at, source.shape), TRUE)
+                inside = functools.reduce(operator.and_, map(build.in_range, at, source.shape), TRUE)
                 value = build.read(source.buffer.value, at, inside)
             else:
                 value = values.scalar(source).node

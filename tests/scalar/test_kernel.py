@@ -154,6 +154,13 @@ def discounts(rewards, points):
         rewards[:] = returns
 
 
+def diffuses(u, steps):
+    for _ in range(steps):
+        before = u.clone()
+        for i in prange(1, len(u) - 1):
+            u[i] = (before[i - 1] + before[i + 1]) / 2
+
+
 def csr():
     return torch.tensor([0, 3, 3, 4, 9]), torch.randint(4, (9,)), torch.randn(4), torch.randn(4)
 
@@ -181,6 +188,7 @@ CASES = {
     iterates: lambda: (torch.randn(4, 20), torch.randn(18), torch.zeros(4)),
     escapes: lambda: (torch.empty(20, dtype=torch.int32),),
     discounts: lambda: (torch.randn(30), torch.randn(9, 2)),
+    diffuses: lambda: (torch.randn(20), 3),
     prefix: lambda: (torch.tensor([5]), torch.randn(20)),
 }
 
