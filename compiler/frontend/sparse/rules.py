@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
@@ -96,7 +97,7 @@ def _show_devices(name: str, operands: list[Matrix | Tensor]) -> None:
 _RULES.update(
     shape=lambda a: torch.Size(a.shape),
     size=lambda a, dim=None: torch.Size(a.shape) if dim is None else a.shape[dim],
-    numel=lambda a: torch.Size(a.shape).numel(),
+    numel=lambda a: math.prod(a.shape),
     __len__=lambda a: a.shape[0],
     layout=lambda a: a.layout,
     is_sparse=lambda a: a.layout is COO,
@@ -441,7 +442,7 @@ def _softmax(is_log: bool, a: Matrix, dim: int, dtype: torch.dtype | None = None
     others = [d for d in range(a.sparse_dim) if d != dim]
     places, shape = coordinates(a), [a.shape[d] for d in others]
     pools = structure.keys(replace(a, shape=tuple(shape)), [places[d] for d in others] or [places[0] * 0])
-    zeros = values.new_zeros((torch.Size(shape).numel(), *values.shape[1:]))
+    zeros = values.new_zeros((math.prod(shape), *values.shape[1:]))
     wide = pools.reshape(-1, *[1] * (values.dim() - 1)).expand_as(values)
     peaks = torch.full_like(zeros, -torch.inf).scatter_reduce(0, wide, values.detach(), "amax")
     shifted = values - peaks.index_select(0, pools)
