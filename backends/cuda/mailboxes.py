@@ -7,12 +7,13 @@ need. With deferred checks a device has one mailbox; otherwise each Python threa
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 
 import torch
 
-from kcompile.backends.cuda.driver import Driver
+from kcompile.backends.cuda.driver import Driver, DriverError
 from kcompile.errors import Error
 from kcompile.host.failures import Site
 
@@ -36,6 +37,7 @@ def number(sites: Sequence[Site]) -> int:
 
 class Mailbox:
     def __init__(self, driver: Driver, device: torch.device) -> None:
+        self.driver, self.device = driver, device
         with torch.inference_mode(False):
             self.claim = torch.zeros(1, dtype=torch.int32, device=device)
             self.record = driver.mailbox(3)
@@ -49,6 +51,9 @@ class Mailbox:
         site, first, second = self.words.tolist()
         self.words[0] = 0
         self.claim.zero_()
+        # A kernel in another stream must find it cleared. If the GPU has crashed, the next launch says so.
+        with contextlib.suppress(DriverError):
+            self.driver.wait(self.device)
         return _sites[site - 1](first, second)
 
 

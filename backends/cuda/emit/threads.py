@@ -73,11 +73,11 @@ class Thread(Arithmetic):
         self.known = self.known.parents
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
         if condition.known:
             yield
             return
-        with super().when(condition), self.scope():
+        with super().when(condition, is_rare), self.scope():
             yield
 
     @contextlib.contextmanager

@@ -108,8 +108,8 @@ class Launch:
             raise self.error(
                 "data race",
                 second.access.instruction,
-                f"A {second.access.kind.value} of {window.name} ({window.space}) by {self.who(second.thread)}",
-                f"races with a {first.access.kind.value} by {self.who(first.thread)}{elsewhere}.",
+                f"The {second.access.kind.value} of {window.name} ({window.space}) by {self.who(second.thread)}",
+                f"races with the {first.access.kind.value} by {self.who(first.thread)}{elsewhere}.",
             )
 
 
