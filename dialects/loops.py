@@ -16,7 +16,7 @@ decisions as attributes on the nest and its loops; they never change what the ne
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, NoneType, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
@@ -291,16 +291,10 @@ class YieldOp(IRDLOperation):
         return cls.create(operands=syntax.parse_values(parser))
 
 
-@irdl_op_definition
-class UpdateOp(AccessOp):
-    """Combines a value into an element of result number `target`, where the mask holds."""
+class ResultAccessOp(AccessOp):
+    """Touches an element of the nest's result number `target`."""
 
-    name = "loops.update"
     target = prop_def(IntAttr)
-
-    @property
-    def value(self) -> SSAValue:
-        return self.operands[0]
 
     @property
     def nest(self) -> NestOp:
@@ -312,34 +306,70 @@ class UpdateOp(AccessOp):
         return op
 
     @property
-    def combiner(self) -> str:
-        return self.nest.combiners.data[self.target.data].data
-
-    @property
     def accessed(self) -> TensorType:
         return type_of(self.nest.results[self.target.data])
 
     def verify_(self) -> None:
         require(0 <= self.target.data < len(self.nest.results), f"the nest has no result {self.target.data}")
         super().verify_()
-        fits = is_scalar(self.value.type) and dtype_of(self.value) is self.accessed.dtype
-        require(fits, "an update's value must have its result's dtype")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.target.data}")
         syntax.print_sizes(printer, self.sizes, self.indices)
+
+    @staticmethod
+    def parse_place(parser: Parser) -> tuple[list[SSAValue], dict[str, Attribute]]:
+        target = IntAttr(parser.parse_integer())
+        indices: list[SSAValue] = []
+        return indices, {"at": SizesAttr(syntax.parse_sizes(parser, indices)), "target": target}
+
+
+@irdl_op_definition
+class UpdateOp(ResultAccessOp):
+    """Combines a value into the element, where the mask holds."""
+
+    name = "loops.update"
+
+    @property
+    def value(self) -> SSAValue:
+        return self.operands[0]
+
+    @property
+    def combiner(self) -> str:
+        return self.nest.combiners.data[self.target.data].data
+
+    def verify_(self) -> None:
+        super().verify_()
+        fits = is_scalar(self.value.type) and dtype_of(self.value) is self.accessed.dtype
+        require(fits, "an update's value must have its result's dtype")
+
+    def print(self, printer: Printer) -> None:
+        super().print(printer)
         printer.print_string(", ")
         printer.print_ssa_value(self.value)
         self.print_mask(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        target = IntAttr(parser.parse_integer())
-        indices: list[SSAValue] = []
-        at = SizesAttr(syntax.parse_sizes(parser, indices))
+        indices, properties = cls.parse_place(parser)
         parser.parse_punctuation(",")
-        operands = [parser.parse_operand(), *indices, *cls.parse_mask(parser)]
-        return cls.create(operands=operands, properties={"at": at, "target": target})
+        return cls.create(operands=[parser.parse_operand(), *indices, *cls.parse_mask(parser)], properties=properties)
+
+
+@irdl_op_definition
+class PrefetchResultOp(ResultAccessOp):
+    """A hint that the element will be updated soon. It never faults, wherever it points."""
+
+    name = "loops.prefetch_result"
+    LEADING: ClassVar[int] = 0
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        indices, properties = cls.parse_place(parser)
+        return cls.create(operands=indices, properties=properties)
+
+
+PREFETCHES = scalars.PrefetchOp | PrefetchResultOp
 
 
 @irdl_op_definition
@@ -371,4 +401,6 @@ class GroupOp(KernelOp):
         return cls.create(operands=[keys], result_types=syntax.parse_result_types(parser), properties={"mode": mode})
 
 
-Loops = Dialect("loops", [NestOp, ForOp, FoldOp, ScanOp, WhileOp, YieldOp, UpdateOp, GroupOp, *scalars.OPS])
+Loops = Dialect(
+    "loops", [NestOp, ForOp, FoldOp, ScanOp, WhileOp, YieldOp, UpdateOp, PrefetchResultOp, GroupOp, *scalars.OPS]
+)

@@ -17,7 +17,7 @@ from kcompile.backends.cpu.frame import NEXT_RANGE
 from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded
 from kcompile.backends.cpu.straight import Straight
 from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants
-from kcompile.dialects import loops, primitives, scalars, sizes
+from kcompile.dialects import loops, primitives, sizes
 from kcompile.dialects.types import DType, dtype_of
 from kcompile.host.kernels import captured
 
@@ -44,7 +44,7 @@ def _inner_loops(loop: loops.LoopOp) -> list[loops.LoopOp]:
 def _may_wait_on_itself(loop: loops.ForOp) -> bool:
     """Whether it is a short scalar scatter, in which a sorted index makes each update wait for the one before."""
     ops = list(loop.body.block.ops)
-    if marks.lanes(loop) > 1 or not isinstance(loop.parent_op(), loops.NestOp) or len(ops) > _LONGEST_STRAND:
+    if marks.lanes(loop) > 1 or len(ops) > _LONGEST_STRAND:
         return False
     scatters = [op for op in ops if isinstance(op, loops.UpdateOp) and op.is_indirect]
     is_straight = not any(op.regions or isinstance(op, loops.ScanOp) for op in ops)
@@ -64,7 +64,7 @@ class Body(Straight):
     def emit(self, block: Block) -> None:
         stores: list[tuple[loops.UpdateOp, Store]] = []
         gathers_rows = self.lanes > 1 and any(map(marks.is_for_each_lane, block.ops))
-        prefetches = [op for op in block.ops if isinstance(op, scalars.PrefetchOp)] if gathers_rows else []
+        prefetches = [op for op in block.ops if isinstance(op, loops.PREFETCHES)] if gathers_rows else []
         for op in block.ops:
             if isinstance(op, loops.UpdateOp):
                 stores += [(op, store) for store in [self.update(op)] if store]
@@ -84,6 +84,9 @@ class Body(Straight):
                 self.while_loop(op)
             case loops.ScanOp():
                 self.scan(op)
+            case loops.PrefetchResultOp():
+                if self.step(op, op.offset) in (0, 1):
+                    self.prefetch(self.place(op, *self.destinations[op.target.data]))
             case _:
                 self.op(op)
 
@@ -350,7 +353,9 @@ class Body(Straight):
         for total, combiner in zip(op.results, combiners, strict=True):
             value, *others = parts[total]
             for other in others:
-                value = self.combine(combiner, self.across_lanes(combiner, value, other.lanes), other)
+                # The lanes of an outer loop stay apart; both have as many of those.
+                fewest = min(value.lanes, other.lanes)
+                value = self.combine(combiner, *(self.across_lanes(combiner, part, fewest) for part in (value, other)))
             self.values[total] = self.cast(self.across_lanes(combiner, value) if lanes > 1 else value, dtype_of(total))
 
     def while_loop(self, op: loops.WhileOp) -> None:

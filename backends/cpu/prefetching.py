@@ -1,9 +1,11 @@
-"""Asks for gathered rows some iterations before they are needed: the processor cannot guess where they are."""
+"""Asks for gathered and scattered rows some iterations early: the processor cannot guess where they are."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+
+from xdsl.ir import Block
 
 from kcompile.dialects import sizes
 from kcompile.dialects.types import TensorType, type_of
@@ -25,6 +27,7 @@ from kcompile.nests.scalars import (
     bounds_in,
     walk,
 )
+from kcompile.nests.writer import Prefetch
 
 # Measured on rows of 256 bytes from a 50 MB table: 16 to 24 iterations ahead are best.
 _DISTANCE = 20
@@ -67,11 +70,20 @@ class Prefetcher:
                 self.inside.setdefault(loop, set()).update(update.loops[depth + 1 :])
         self.rows_asked_for: set[Read] = set()
         self.has_rows = len(self.loops) > 1 or any(isinstance(node, Fold) for node in nest.nodes())
+        # A scatter's destination is looked at as if it were read, from a tensor that stands in for the result.
+        self.results = Block(arg_types=[result.type for result in nest.results]).args
+        self.scattered = [
+            (update.loops, build.read(stand_in, update.coordinates))
+            for stand_in, result in zip(self.results, nest.results, strict=True)
+            for update in result.updates
+            if update.is_scatter
+        ]
 
-    def __call__(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
-        yield from self.next_row(variable, roots)
-        yield from self.gathered_rows(variable, roots)
-        yield from self.streams(variable, roots)
+    def __call__(self, variable: Var, roots: Sequence[Node]) -> Iterator[Prefetch]:
+        for kind in (self.next_row, self.gathered_rows, self.streams):
+            for read in kind(variable, roots):
+                is_result = read.tensor in self.results
+                yield Prefetch(self.results.index(read.tensor) if is_result else read.tensor, read.coordinates)
 
     def streams(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         """The processor's own prefetching stops at each page's end. This makes column sums 1.8 times as fast."""
@@ -115,6 +127,9 @@ class Prefetcher:
             return
         nodes = walk(*roots)
         inner = {node.variable for node in nodes if isinstance(node, Fold)} | self.inside.get(variable, set())
+        nodes += [
+            read for around, read in self.scattered if variable in around and {TRUE, *roots} >= set(read.operands)
+        ]
         gathers = [node for node in nodes if isinstance(node, Read) and self.is_worth_it(node, variable, inner)]
         rows = [read for read in gathers if not bounds_in(*read.coordinates[-1:])]
         if not rows:

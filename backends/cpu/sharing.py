@@ -26,6 +26,8 @@ _ENOUGH_STEPS = 16
 # Copies in f64 of this many elements stay in the first-level cache, where they cost no more than f32 ones.
 _FEW_ELEMENTS = 1024
 _MANY_TERMS = 256
+# Any index may have a hub. For single numbers and points, f64 costs under 5% up to this many elements.
+_SOME_ELEMENTS, _SOME_TERMS, _POINT = 1 << 17, 4, 4
 _KEYS_PER_THREAD = 8192
 
 
@@ -86,10 +88,16 @@ def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
 
 
 def _crowds(update: loops.UpdateOp, hints: Mapping[str, int]) -> bool:
-    """Whether a scatter puts so many terms into so few elements that their order would show in an f32 sum."""
+    """Whether a scatter puts so many terms into so few elements that their order could show in an f32 sum."""
     elements, terms, loop = sizes.estimate(update.accessed.numel, hints), 1, update.parent_op()
     while isinstance(loop, loops.ForOp):
         terms, loop = terms * sizes.estimate(loop.extent, hints), loop.parent_op()
+    is_keyed_last = any(
+        isinstance(update.indices[at].owner, scalars.BoundOp) for at in scalars.slots(update.sizes[-1:])
+    )
+    if is_keyed_last or sizes.estimate(update.accessed.shape[-1], hints) <= _POINT:
+        if elements <= _SOME_ELEMENTS and terms >= max(_SOME_TERMS * elements, 8 * _MANY_TERMS):
+            return True
     return elements <= _FEW_ELEMENTS and terms >= _MANY_TERMS * elements
 
 

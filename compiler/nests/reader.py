@@ -89,7 +89,7 @@ class _Reader:
                 self.keep_effect(op.result, at.bound if isinstance(at, Coordinate) else TRUE, around)
             case scalars.KeepOp():
                 self.rows[op.row.data] = self.node(op.value)
-            case loops.YieldOp() | scalars.PrefetchOp():
+            case loops.YieldOp() | scalars.PrefetchOp() | loops.PrefetchResultOp():
                 pass
             case _:
                 self.nodes[op.results[0]] = self.scalar(op)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -26,13 +26,19 @@ from kcompile.nests.scalars import TRUE, Coordinate, Fold, Node, Place, Read, Va
 _text = functools.lru_cache(maxsize=1024)(StringAttr)
 
 
+class Prefetch(NamedTuple):
+    of: SSAValue | int
+    """A tensor, or the number of a result."""
+    coordinates: Sequence[Size]
+
+
 @dataclass(frozen=True)
 class Tuning:
     """What a schedule adds to the loops as they are written."""
 
     keeps: Callable[[Node, Var], bool] = lambda node, variable: False
     """Whether a later loop over the variable should recall the node from an earlier one, not compute it again."""
-    prefetches: Callable[[Var, Sequence[Node]], Iterable[Read]] = lambda variable, roots: ()
+    prefetches: Callable[[Var, Sequence[Node]], Iterable[Prefetch]] = lambda variable, roots: ()
     """What to prefetch at the end of the loop over the variable that computes these roots."""
     written: Callable[[loops.LoopOp, Var], None] = lambda op, variable: None
     """Told of each loop and fold, with its variable."""
@@ -170,9 +176,12 @@ class _Writer:
 
     def prefetch(self, body: _Scope) -> None:
         assert body.variable is not None
-        for read in self.tuning.prefetches(body.variable, body.roots):
-            at, indices = self.expressions(read.coordinates, body)
-            self.add(body, scalars.PrefetchOp, read.line, [read.tensor, *indices], at=at)
+        for source, coordinates in self.tuning.prefetches(body.variable, body.roots):
+            at, indices = self.expressions(coordinates, body)
+            if isinstance(source, int):
+                self.add(body, loops.PrefetchResultOp, None, indices, at=at, target=IntAttr(source))
+            else:
+                self.add(body, scalars.PrefetchOp, None, [source, *indices], at=at)
 
     def expressions(self, expressions: Sequence[Size], scope: _Scope) -> tuple[SizesAttr, list[SSAValue]]:
         indices: list[SSAValue] = []

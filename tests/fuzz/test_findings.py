@@ -26,3 +26,7 @@ def test_a_mask_over_a_slice_that_has_become_empty(target, use):
     compiled = check(program, torch.randn(10, 4), target=target)
     for x in (torch.randn(8, 2), torch.zeros(7, 5)):
         assert_same(program, compiled, x, target=target)
+
+
+def test_the_tail_of_a_long_sum_is_wider_than_its_running_total(target):
+    check(lambda x: x.sign().sum(1), torch.randn(20, 2750), target=target)

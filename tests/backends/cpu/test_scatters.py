@@ -118,3 +118,9 @@ def test_propagate_keeps_no_value_for_each_edge():
 
     specs = [kcompile.spec(text) for text in ("f32[100000,64]", "i64[1000000]", "i64[1000000]", "f32[1000000]")]
     assert kcompile.explain(propagate, *specs).temporary_bytes <= 2 * 100_000 * 64 * 4
+
+
+def test_a_hub_is_summed_in_float64():
+    index, x = torch.randint(5000, (60_000,)) * (torch.rand(60_000) < 0.5), torch.rand(60_000)
+    ours = kcompile.compile(lambda index, x: x.new_zeros(5000).index_add(0, index, x))(index, x)
+    assert torch.equal(ours, torch.zeros(5000, dtype=torch.float64).index_add(0, index, x.double()).float())

@@ -18,6 +18,7 @@ host.func @scatter(%base: !tensor.of<f32[N], cpu>, %dst: !tensor.of<i64[E], cpu>
       %row = loops.bound wrap %key < N if %later
       %weight = loops.read %w[%e - 1] if %later
       loops.prefetch %w[%e + 8]
+      loops.prefetch_result 0[%e + 8]
       loops.update 0[%row], %weight if %later
       loops.update 1[], %weight if %later
     }
@@ -32,6 +33,7 @@ host.func @scatter(%base: !tensor.of<f32[N], cpu>, %dst: !tensor.of<i64[E], cpu>
 // CHECK-NEXT:     %row = loops.bound wrap %key < N if %later
 // CHECK-NEXT:     %weight = loops.read %w[%e - 1] if %later
 // CHECK-NEXT:     loops.prefetch %w[%e + 8]
+// CHECK-NEXT:     loops.prefetch_result 0[%e + 8]
 // CHECK-NEXT:     loops.update 0[%row], %weight if %later
 // CHECK-NEXT:     loops.update 1[], %weight if %later
 
