@@ -48,7 +48,7 @@ def _passes(
     compiled, bound = unwrapped(function)
     options = replace(compiled.options, target=compiled.options.target or target)
     executables = front_end().executables_of(compiled.__wrapped__, (*bound, *args), kwargs, options)
-    return [(executable.name, executable.compiled(executable.imported())) for executable in executables]
+    return [(executable.name, executable.inspected()) for executable in executables]
 
 
 def emit(function: Any, stage: str, /, *args: Any, **kwargs: Any) -> str:

@@ -5,6 +5,7 @@ Each entry of `ADAPTERS` takes the function and then its arguments, whose tensor
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -226,6 +227,15 @@ def _ctc_loss(function: Any, *args: Any, **kwargs: Any) -> Tensor:
     return _without_vendor_kernels(function, *map(tensor, args), **{key: tensor(item) for key, item in kwargs.items()})
 
 
+def _dropout(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's version for symbolic sizes copies what eager hands back, and rounds otherwise."""
+    options = dict(zip(("p", "training"), args, strict=False)) | kwargs
+    if not options.get("training", options.get("train", True)):
+        return input
+    with contextlib.nullcontext() if any(map(is_unbacked, input.shape)) else private.no_python_dispatcher():
+        return function(input, *args, **kwargs)
+
+
 def _with_branches(function: Any, *args: Any, **kwargs: Any) -> Any:
     """One of torch's own functions that checks its data with `if`."""
     twin = FunctionType(rewritten(function) or function.__code__, function.__globals__, argdefs=function.__defaults__)
@@ -253,6 +263,7 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
     F.gaussian_nll_loss: _with_branches,
     F.one_hot: _one_hot,
+    **dict.fromkeys([F.dropout, torch.dropout], _dropout),
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),
     Tensor.to: _to,
     Tensor.cuda: _cuda,

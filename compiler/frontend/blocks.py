@@ -62,13 +62,7 @@ class Block:
             found = [torch.zeros_like(p) if g is None else g for p, g in zip(parameters, found, strict=True)]
             outputs = [recorder.output(gradient) for gradient in found]
         graph = Graph([*self.graph.inputs, *(seed.value for seed in seeds)], outputs, assumptions(self.scope))
-        for node in graph.nodes:
-            if node.is_random:
-                with recorder.at(node.line):
-                    raise recorder.refusal(
-                        "a gradient needs random numbers that were drawn inside a branch or loop on tensor values",
-                        "Draw them before it.",
-                    )
+        check_repeatable(graph)
         return Block(self.scope, [*self.parameters, *(seed.leaf for seed in seeds)], graph, found)
 
 
@@ -110,6 +104,14 @@ class BatchedBlock(Block):
             return [gradient if has_batch else gradient.sum(0) for gradient, has_batch in pairs]
 
         return trace(total, [getattr(item, "meta", item) for item in each.graph.inputs], each.differentiable)
+
+
+def check_repeatable(graph: Graph) -> None:
+    """A backward pass runs branches and loops again."""
+    for node in graph.nodes:
+        if node.is_random:
+            what = "a gradient needs random numbers that were drawn inside a branch or loop on tensor values"
+            raise CompileError(message(what, node.line, ["Draw them before it."]))
 
 
 def selected(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:

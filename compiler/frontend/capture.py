@@ -193,6 +193,8 @@ class _Attempt:
                 return self._read(failure)
             if self._can_retreat():
                 raise failure
+            if isinstance(failure, CompileError):
+                self.session.assumed_at |= self.session.tests
         return Captured(stage, self.inputs, results, symbols, after, is_test=False)
 
     def _test(self, answer: Any, before: float = math.inf) -> Captured:

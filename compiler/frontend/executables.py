@@ -54,12 +54,19 @@ class Executable:
 
     def compiled(self, imported: Imported) -> pipeline.Compilation:
         placement = self.stage.placement
-        compilation = pipeline.Compilation(imported.module, placement.backend, str(placement.device))
-        if placement.strict and (calls := compilation.library_calls):
+        return pipeline.Compilation(imported.module, placement.backend, str(placement.device))
+
+    def inspected(self) -> pipeline.Compilation:
+        """A compilation on which no pass has run yet. Checking `strict` runs them all, so it has one of its own."""
+        if self.stage.placement.strict:
+            self._check_strict(self.compiled(self.imported()))
+        return self.compiled(self.imported())
+
+    def _check_strict(self, compilation: pipeline.Compilation) -> None:
+        if self.stage.placement.strict and (calls := compilation.library_calls):
             line = next(iter(calls[0].lines), None)
             names = ", ".join(dict.fromkeys(call.name for call in calls))
             raise CompileError(message(f"strict=True, but {self.name} needs a library call: {names}", line))
-        return compilation
 
     @cached_property
     def run(self) -> Run:
@@ -67,7 +74,8 @@ class Executable:
         with LOCK, private.without_modes(), private.without_transforms():
             imported = self.imported()
             self._check_available(imported)
-            run = self.compiled(imported).load()
+            self._check_strict(compilation := self.compiled(imported))
+            run = compilation.load()
         if imported.constants:
             run = _with_constants(run, imported.constants)
         return _with_own_errors(run, imported.errors) if imported.errors else run

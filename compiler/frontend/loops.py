@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kcompile.frontend import blocks, paths, regions
+from kcompile.frontend import blocks, draws, paths, regions
 from kcompile.frontend.collecting import Appender, Collected
 from kcompile.frontend.graph import Meta
 from kcompile.frontend.recorder import active, requires_grad
@@ -144,13 +144,16 @@ class Roll:
         for slot in self.collected:
             paths.assign(slot, Appender(self._open(self.latest.get(slot))))
 
+    @property
+    def _is_on_tape(self) -> bool:
+        return torch.is_grad_enabled() and self.recorder.differentiating
+
     def _open(self, leaf: Any) -> Any:
         if not isinstance(leaf, _Carried):
             return leaf
         self.carried.append(leaf)
         if isinstance(leaf.type, Meta):
-            on_tape = torch.is_grad_enabled() and self.recorder.differentiating
-            on_tape |= isinstance(leaf.start, Tensor) and requires_grad(leaf.start)
+            on_tape = self._is_on_tape or (isinstance(leaf.start, Tensor) and requires_grad(leaf.start))
             leaf.entry = self.recorder.add_input(leaf.type, on_tape and blocks.is_inexact(leaf.type))
             return leaf.entry.tensor
         leaf.entry = self.recorder.symbols.unbacked(leaf.type)
@@ -212,6 +215,14 @@ class Roll:
     def _emit(self, scope: Scope, index: Any, again: Any, condition: Any) -> None:
         limit = self.limit
         copies = self._copies_of_numbers(scope, [item for item in (condition, again) if isinstance(item, Tensor)])
+        if (
+            limit is not None
+            and condition is True
+            and again is True
+            and self._is_on_tape
+            and not self.recorder.is_per_sample
+        ):
+            draws.hoist(scope, index, limit)
         written = paths.written([scope])
         entries = [scope.adopted[id(outer)] for outer in written]
         invariant = [entry for entry in scope.adopted.values() if entry not in entries]

@@ -14,7 +14,7 @@ import torch._functorch.vmap
 import torch.utils._device
 from torch._C import _functorch
 from torch._C._dynamo.guards import TensorGuards
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms
 from torch._ops import OpOverload
@@ -56,6 +56,7 @@ __all__ = [
     "ValueRanges",
     "enable_python_dispatcher",
     "guard_or_false",
+    "no_python_dispatcher",
     "statically_known_true",
     "tensor_of_traced_items",
     "without_transforms",

@@ -162,7 +162,7 @@ class Repeat:
         return self.body.results[0] is True
 
 
-def _loop(
+def loop_of(
     limit: Any, condition: Any, step: Callable[..., Sequence[Any]], carried: Sequence[Any], invariant: Sequence[Any]
 ) -> list[Any]:
     """A loop whose body is a function of ours."""
@@ -220,7 +220,7 @@ class _Repeat(torch.autograd.Function):
             return [running.any(), running, *kept]
 
         running = per_sample(condition)
-        steps, _, *finals = _loop(limit, running.any(), step, [running, *moved[:count]], moved[count:])
+        steps, _, *finals = loop_of(limit, running.any(), step, [running, *moved[:count]], moved[count:])
         finals = [item if isinstance(item, Tensor) else blocks.result_like(item) for item in finals]
         return blocks.all_batched([steps, *finals])
 
@@ -230,6 +230,7 @@ class _ReverseSweep:
 
     def __init__(self, ctx: Any) -> None:
         self.body, count = ctx.loop.body, ctx.loop.carried
+        blocks.check_repeatable(self.body.graph)
         self.steps, self.condition, self.is_counted = ctx.steps, ctx.condition, ctx.is_counted
         self.starts, self.invariant = ctx.operands[:count], ctx.operands[count:]
         self.flowing: Mask = self.body.differentiable[1 : 1 + count]
@@ -244,7 +245,7 @@ class _ReverseSweep:
         flowing = [torch.zeros_like(start) if given is None else given for start, given in pairs]
         totals = [torch.zeros_like(item) for item in selected(self.invariant, self.summed)]
         history = self._record()
-        _, *found = _loop(self.steps, True, self._step_back, [*flowing, *totals], [*history, *self.invariant])
+        _, *found = loop_of(self.steps, True, self._step_back, [*flowing, *totals], [*history, *self.invariant])
         return spread(found, self.flowing + self.summed)
 
     def _record(self) -> list[Tensor]:
@@ -266,7 +267,7 @@ class _ReverseSweep:
             return [again, *(stack.select_scatter(row, 0, index) for stack, row in pairs), *news]
 
         empty = [row.new_zeros((self.steps, *row.shape)) for row in rows(self.starts)]
-        return _loop(self.steps, self.condition, step, [*empty, *self.starts], self.invariant)[1 : 1 + len(empty)]
+        return loop_of(self.steps, self.condition, step, [*empty, *self.starts], self.invariant)[1 : 1 + len(empty)]
 
     def _step_back(self, count: Any, *operands: Any) -> list[Any]:
         carried, stacks = sum(self.flowing + self.summed), 1 + sum(self.stacked)

@@ -75,6 +75,15 @@ def test_each_path_does_what_eager_does(program):
     assert kcompile.compilations(compiled) == 1
 
 
+def test_the_gradient_of_an_arm_that_draws():
+    def noisy(x):
+        return x * torch.rand(3) if x.sum() > 0 else x.sin()
+
+    compiled = kcompile.compile(noisy)
+    for x in SAMPLES:
+        assert_same(noisy, compiled, x.clone().requires_grad_(), target="cpu", grad=True)
+
+
 def test_gradients(target):
     compiled = kcompile.compile(appends, target=target, strict=True)
     for x in SAMPLES:

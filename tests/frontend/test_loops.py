@@ -101,3 +101,14 @@ def test_a_list_sees_later_writes_to_its_items():
         return torch.stack(totals)
 
     assert_same(running, kcompile.compile(running), torch.randn(18, 2), target="cpu")
+
+
+def test_a_loop_that_draws_and_trains_stays_a_loop():
+    def diffuse(x):
+        for _ in range(40):
+            x = torch.nn.functional.dropout(x.tanh(), 0.1) + 0.3 * x * torch.randn_like(x)
+        return x, torch.rand(2)
+
+    x = torch.randn(5, 3).t().requires_grad_()
+    assert_same(diffuse, kcompile.compile(diffuse), x, target="cpu", grad=True)
+    assert "host.while" in kcompile.emit(diffuse, "tensor", x)
