@@ -1,6 +1,7 @@
 """The loops of a scheduled nest, and the updates and running totals in them.
 
-A loop with lanes is emitted in up to three pieces: whole steps, single vectors, and a tail that is masked or scalar.
+A loop with lanes is emitted in pieces: whole steps, and a tail. That is one step if its length is known; otherwise
+single vectors, which are masked or leave a scalar rest.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import WIDEST_ROW, Store, neutral_element
+from kcompile.backends.cpu.accesses import WIDEST_ROW
 from kcompile.backends.cpu.frame import NEXT_RANGE
 from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded
+from kcompile.backends.cpu.stores import Store, neutral_element
 from kcompile.backends.cpu.straight import Straight
 from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants
 from kcompile.dialects import loops, primitives, sizes
@@ -25,6 +27,7 @@ from kcompile.host.kernels import captured
 _LONGEST_F32_SUM = 32
 # Of an edge's two ends, one is often sorted. More scatters than that go to computed places.
 _MOST_ROWS_WITH_RUNS = 2
+# On Zen 3, four strands make a sorted scalar scatter 2.5 times as fast. Then the most ops, and the fewest iterations.
 _STRANDS, _LONGEST_STRAND, _LEAST_STRANDED = 4, 24, 4096
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import neutral_element
 from kcompile.backends.cpu.body import Body
 from kcompile.backends.cpu.frame import padded_bytes
+from kcompile.backends.cpu.stores import neutral_element
 from kcompile.backends.llvm.function import Value, constant
 from kcompile.dialects import loops, scalars
 from kcompile.dialects.sizes import Size

@@ -5,8 +5,8 @@ from __future__ import annotations
 from xdsl.ir import Operation
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import Store
 from kcompile.backends.cpu.body import Body
+from kcompile.backends.cpu.stores import Store
 from kcompile.backends.llvm.function import Value, constant, stored
 from kcompile.dialects import loops
 from kcompile.dialects.procedures import LoadOp, ProcedureOp, StoreOp

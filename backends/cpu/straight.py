@@ -7,14 +7,14 @@ import functools
 from xdsl.ir import Operation
 
 from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.accesses import Accesses
 from kcompile.backends.cpu.neighbours import is_table, row_of
+from kcompile.backends.cpu.stores import Stores
 from kcompile.backends.llvm.function import BasicBlock, Value, constant, constants, spell_type, stored
 from kcompile.dialects import loops, scalars
 from kcompile.dialects.types import DType, dtype_of
 
 
-class Straight(Accesses):
+class Straight(Stores):
     not_mine: BasicBlock | None = None
     """Where a thread goes to skip an iteration whose row another thread owns."""
 

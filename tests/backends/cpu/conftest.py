@@ -13,16 +13,23 @@ OLDER = {"avx2": SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fm
 MARGIN, POISON = 512, 0xFB
 
 
-@pytest.fixture(params=["host", *OLDER])
+class Widest(machine.Processor):
+    """Has AVX-512's schedules, which LLVM then builds from whatever instructions there are."""
+
+    has_masks = True
+
+
+@pytest.fixture(params=["widest", *OLDER])
 def processor(request, monkeypatch):
     host = machine.host()
-    if request.param == "host":
-        return host
-    if not OLDER[request.param] <= host.features:
+    if request.param == "widest":
+        chosen = Widest(host.triple, host.name, host.features) if "avx2" in host.features else host
+    elif OLDER[request.param] <= host.features:
+        chosen = replace(host, features=frozenset(OLDER[request.param]))
+    else:
         pytest.skip(f"this processor cannot run {request.param}")
-    older = replace(host, features=frozenset(OLDER[request.param]))
-    monkeypatch.setattr(machine, "host", lambda: older)
-    return older
+    monkeypatch.setattr(machine, "host", lambda: chosen)
+    return chosen
 
 
 @pytest.fixture
