@@ -42,6 +42,18 @@ def test_threads_share_one_function():
     assert kcompile.compilations(compiled) <= 3
 
 
+def test_threads_compile_forward_and_backward_at_once():
+    compiled = kcompile.compile(plain)
+
+    def gradient(function, rows):
+        x = torch.linspace(-1, 1, rows * 3).view(rows, 3).requires_grad_()
+        return torch.autograd.grad(function(x, 0.5).sum(), x)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda rows: gradient(compiled, rows), range(1, 9)))
+    torch.testing.assert_close(results, [gradient(plain, rows) for rows in range(1, 9)])
+
+
 def test_a_forked_child():
     decorated(X)
     child = multiprocessing.get_context("fork").Process(target=call_both, args=(decorated, kcompile.compile(plain)))

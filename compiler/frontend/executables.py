@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +27,19 @@ class _UnavailableAndElsewhere(BackendUnavailable, DeviceError):
     """A call for a GPU on a machine that has none is wrong twice over."""
 
     __module__, __qualname__ = "kcompile", "BackendUnavailable"
+
+
+class _made_once:
+    """`cached_property` under the compiler's lock. Python 3.11's has a lock of its own, and the two would deadlock."""
+
+    def __init__(self, make: Callable[[Any], Run]) -> None:
+        self._make = make
+
+    def __get__(self, owner: Any, kind: type) -> Run:
+        with LOCK:
+            if self._make.__name__ not in vars(owner):
+                vars(owner)[self._make.__name__] = self._make(owner)
+            return vars(owner)[self._make.__name__]
 
 
 class Executable:
@@ -68,10 +80,10 @@ class Executable:
             names = ", ".join(dict.fromkeys(call.name for call in calls))
             raise CompileError(message(f"strict=True, but {self.name} needs a library call: {names}", line))
 
-    @cached_property
+    @_made_once
     def run(self) -> Run:
         """The program. It trusts its arguments to be as they were traced."""
-        with LOCK, private.without_modes(), private.without_transforms():
+        with private.without_modes(), private.without_transforms():
             imported = self.imported()
             self._check_available(imported)
             self._check_strict(compilation := self.compiled(imported))
@@ -90,7 +102,7 @@ class Executable:
                 raise _UnavailableAndElsewhere(f"{unavailable}\nBesides, {elsewhere}") from None
             raise
 
-    @cached_property
+    @_made_once
     def checked(self) -> Run:
         """The program, for arguments that no guard has seen: cotangents, saved tensors, and batches."""
         run, source = self.run, Source()
