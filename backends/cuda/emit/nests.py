@@ -17,7 +17,7 @@ from kcompile.backends.cuda.attributes import WARP, KernelPlan, LoopPlan
 from kcompile.backends.cuda.emit.entry import Entry, Warp
 from kcompile.backends.cuda.emit.stores import Batch, Destination, Stores
 from kcompile.backends.cuda.emit.threads import BITS, TRUE, Team, i32
-from kcompile.backends.llvm.function import Value, Variable, constant, spell_type
+from kcompile.backends.llvm.function import Value, Variable, constant, spell_type, stored
 from kcompile.dialects import loops, primitives, scalars, sizes
 from kcompile.dialects.procedures import ProcedureOp
 from kcompile.dialects.sizes import Size, Slot
@@ -318,7 +318,7 @@ class NestEmitter:
         copy.values.update(zip(op.results, map(code.get, cells), strict=True))
 
     def row_cell(self, op: scalars.KeepOp | scalars.RecallOp, dtype: DType, copy: Copy) -> str:
-        """Where this thread keeps this iteration's value. In an unrolled loop the cells become registers."""
+        """Where this thread keeps this iteration's value. Unrolled, cells of whole bytes become registers."""
         loop, type = op.parent_op(), spell_type(dtype)
         assert isinstance(loop, loops.LoopOp) and isinstance(loop.extent, int)
         plan = LoopPlan.of(loop)
@@ -330,13 +330,14 @@ class NestEmitter:
 
     @scalar.register
     def _(self, op: scalars.KeepOp, copy: Copy) -> None:
-        value = copy.values[op.value]
+        value = self.code.cast(copy.values[op.value], stored(dtype_of(op.value)))
         self.code.do(f"store {value}, {self.row_cell(op, value.dtype, copy)}")
 
     @scalar.register
     def _(self, op: scalars.RecallOp, copy: Copy) -> None:
-        dtype = dtype_of(op.result)
-        copy.values[op.result] = self.code.value(f"load {spell_type(dtype)}, {self.row_cell(op, dtype, copy)}", dtype)
+        dtype = stored(dtype_of(op.result))
+        kept = self.code.value(f"load {spell_type(dtype)}, {self.row_cell(op, dtype, copy)}", dtype)
+        copy.values[op.result] = self.code.cast(kept, dtype_of(op.result))
 
 
 def _identity(combiner: str, total: SSAValue) -> Value:

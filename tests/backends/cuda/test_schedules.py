@@ -281,3 +281,7 @@ def test_all_maths_with_and_without_libdevice(gpu, monkeypatch, override, dtype)
     monkeypatch.setenv("KCOMPILE_LIBDEVICE", override)
     x = torch.cat([torch.randn(200) * 2, torch.tensor([0, -0.0, 1, -1, 1e9, torch.inf, -torch.inf, torch.nan])])
     check(everything, x.to(dtype)[:, None], torch.rand(208, 1, dtype=dtype) + 0.5, target=gpu)
+
+
+def test_idle_lanes_read_nothing_of_a_kept_row_of_bools(gpu):
+    check(lambda x: x.cumprod(1), torch.randn(5, 5, 5, requires_grad=True), target=gpu, grad=True)
