@@ -43,6 +43,10 @@ def _needs_memory(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> A
     )
 
 
+def _packing(function: Any, *args: Any, **kwargs: Any) -> Any:
+    raise active().refusal("packed sequences cannot be compiled", "Run on the padded batch, and mask by the lengths.")
+
+
 def _set_data(function: Any, tensor: Tensor, value: Tensor) -> None:
     recorder = active()
     is_alike = same_extents((*tensor.shape, *tensor.stride()), (*value.shape, *value.stride()))
@@ -263,6 +267,7 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
     F.gaussian_nll_loss: _with_branches,
     F.one_hot: _one_hot,
+    **dict.fromkeys([torch._pack_padded_sequence, torch._pad_packed_sequence], _packing),
     **dict.fromkeys([F.dropout, torch.dropout], _dropout),
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),
     Tensor.to: _to,

@@ -81,6 +81,15 @@ UNANNOUNCED_ENTRIES: list[tuple[Any, str]] = [
     (torch._functorch.vmap, "_add_batch_dim"),
     (torch._functorch.eager_transforms, "_wrap_for_grad"),
 ]
+_FAKE_FIELDS = {
+    *FakeTensor.__annotations__,
+    "fake_device",
+    "fake_mode",
+    "constant",
+    "real_tensor",
+    "pytype",
+    "dispatch_keys",
+}
 FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 
@@ -101,14 +110,7 @@ def physical(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_fake_attribute(name: str) -> bool:
     """Whether an entry of a fake tensor's `__dict__` is torch's, and not the program's."""
-    return name.startswith("_") or name in (
-        "fake_device",
-        "fake_mode",
-        "constant",
-        "real_tensor",
-        "pytype",
-        "dispatch_keys",
-    )
+    return name.startswith("_") or name in _FAKE_FIELDS
 
 
 def vmap_active() -> bool:

@@ -25,7 +25,7 @@ from kcompile.errors import DeviceError, Line, message
 
 _TRANSFERS = {"aten._to_copy.default", "aten.copy.default"}
 # Calls for which eager wants some operands, such as lengths, on the CPU whatever the device of the others.
-_MIXED_BY_DESIGN = {"aten._pack_padded_sequence.default", "aten._ctc_loss.Tensor", "aten._ctc_loss_backward.Tensor"}
+_MIXED_BY_DESIGN = {"aten._ctc_loss.Tensor", "aten._ctc_loss_backward.Tensor"}
 _VIEWS = (tensor.ViewOp, tensor.ReshapeOp, scatter.SparseOp)
 _HANDING_ON = (host.ReturnOp, host.YieldOp, host.WriteOp)
 

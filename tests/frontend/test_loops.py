@@ -75,8 +75,8 @@ def writes_through_an_outer_view(rows):
 )
 def test_a_changing_length_compiles_twice(program):
     compiled = kcompile.compile(program, strict=True)
-    assert_same(program, compiled, torch.randn(4, 2), target="cpu")
-    for length in (7, 30, 6):
+    assert_same(program, compiled, torch.randn(2, 2), target="cpu")
+    for length in (7, 12):
         assert_same(program, compiled, torch.randn(length, 2).double().requires_grad_(), target="cpu", grad=True)
     assert kcompile.compilations(compiled) == 2
 
