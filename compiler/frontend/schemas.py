@@ -107,5 +107,5 @@ def has_effect(node: Node) -> bool:
     if torch.Tag.pointwise in op.tags or op.overloadpacket in _DIVISIONS:
         return op.overloadpacket in _DIVISIONS and not node.values[0].meta.dtype.is_floating_point
     return any(operand.meta.dtype in (torch.int32, torch.int64) for operand in node.operands[1:]) or (
-        op.overloadpacket in (aten.bincount, aten.repeat_interleave, aten.cholesky)
+        op.overloadpacket.__name__ in ("bincount", "repeat_interleave", "cholesky")
     )
