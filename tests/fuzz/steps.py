@@ -1,5 +1,7 @@
 """The kinds of line that a random program is made of. In the templates, {x} and {y} are tensors and {d} a dimension."""
 
+import math
+
 import torch
 from fuzz.programs import DTYPES, SIZES
 
@@ -193,6 +195,8 @@ def scatter(writer):
     count = writer.choose([*lengths[-2:], writer.size(others)])
     count = min(count, shape[d]) if overwrites else count
     wide = [count if n == d else size for n, size in enumerate(shape)]
+    if math.prod(max(size, 1) for size in wide) > 2 * writer.most_elements:
+        return
     if kind.startswith("index"):
         index, source = (
             writer.index([count], shape[d], unique_along=0 if overwrites else None),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from differential import check, check_raises
+from differential import check, check_raises, on_target
 
 import kcompile
 
@@ -188,3 +188,13 @@ def test_a_scatter_that_is_added_and_returned_stays_apart(target):
 def test_half_powers_are_roots(target, exponent):
     x = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -2.0, 1.0, 1e-30, 1e-14, 3.7, 1e14, 1e30])
     check(lambda x: x**exponent, x, target=target)
+
+
+def test_scatters_that_join_keep_the_numbers_that_they_need(target):
+    shifted = kcompile.indexed("y[i] = x[wrap(i + s)] + x[clamp(i - s)]", target=target)
+    for length, shift in ((9, 2), (13, 6)):
+        x = on_target(torch.randn(length), target).requires_grad_()
+        at = torch.arange(length, device=x.device)
+        expected = x[(at + shift) % length] + x[(at - shift).clamp(min=0)]
+        gradients = [torch.autograd.grad(y.square().sum(), x) for y in (shifted(x=x, s=shift), expected)]
+        torch.testing.assert_close(*gradients)

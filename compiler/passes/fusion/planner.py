@@ -105,7 +105,7 @@ class _Planner:
             return True
         groups = sorted(self.readers.get(stage.value, ()), key=lambda group: group.position)
         if not groups and stage.value not in self.needed:
-            return self.keep_checks(stage, [])
+            return stage.is_absorbed or self.keep_checks(stage, [])
         reason = self.needed[stage.value][1] if stage.value in self.needed else self.reason_to_store(stage, groups)
         if reason is not None:
             self.placement.store(stage, reason)

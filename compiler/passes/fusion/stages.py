@@ -43,6 +43,12 @@ class Stage:
     is_map: bool = False
     sources: int = 0
     """A bit for each tensor that it reads, itself or through maps."""
+    is_absorbed: bool = False
+
+    def absorb(self) -> list[Update]:
+        """Gives its updates up to a later stage."""
+        updates, self.updates, self.is_absorbed = self.updates, [], True
+        return updates
 
 
 class Stages:
@@ -101,8 +107,7 @@ class Stages:
         # Only loops that run as one are worth it: apart, each scatter can have the strategy that suits it.
         if first.updates[0].loops[:1] != result.updates[0].loops[:1]:
             return result
-        updates, first.updates = [*first.updates, *result.updates], []
-        return replace(result, updates=updates, init=first.result.init)
+        return replace(result, updates=[*first.absorb(), *result.updates], init=first.result.init)
 
     def _sum_of_scatters(self, result: Result) -> Result | None:
         """Two scatters into zeros that are then added, as for a tensor that was gathered twice, as one scatter."""
@@ -122,8 +127,7 @@ class Stages:
         terms = sum(self.costs.iterations(each.loops) for each in updates)
         if terms > _FEW_TERMS * self.costs.count(result.type.numel):
             return None
-        for part in parts:
-            part.updates = []
+        updates = [update for part in parts for update in part.absorb()]
         return Result(result.type, updates, "add", 0.0 if result.type.dtype.is_float else 0)
 
     def _split_off_reductions(self, value: SSAValue, result: Result, position: int, line: Place) -> Iterator[Stage]:
