@@ -49,6 +49,8 @@ def callee(function: Any) -> Any:
         owner, kind, name = function.__self__, type(function.__self__), getattr(function, "__name__", "")
         if kind is torch.Size and name == "numel":
             return lambda: math.prod(owner)
+        if name == "apply" and type(function) is BuiltinFunctionType and kind is type(torch.autograd.Function):
+            return owner.apply  # it may have been looked up before `intercept` patched it
         if name in _CLOCK_METHODS and kind is type and issubclass(owner, datetime.date):
             return _volatile(function)
         if name in _FILE_METHODS and issubclass(kind, pathlib.Path):

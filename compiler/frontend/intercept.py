@@ -145,6 +145,9 @@ def _patched() -> Iterator[None]:
         (owner, name, _adopting(getattr(owner, name))) for owner, name in private.UNANNOUNCED_ENTRIES
     ]
     patches += [(base, "apply", classmethod(apply)), private.dynamo_stands_down()]
+    if not isinstance(native := vars(torch.autograd.Function)["apply"], classmethod):  # in C since torch 2.14
+        entry = _adopting(lambda kind, *args, **kwargs: native.__get__(None, kind)(*args, **kwargs))
+        patches.append((torch.autograd.Function, "apply", classmethod(entry)))
     patches += [
         (kind, name, _number_as_text(kind.__repr__)) for kind in SYMBOLIC for name in ("__repr__", "__format__")
     ]

@@ -100,7 +100,7 @@ class Reverse(torch.autograd.Function):
 
 
 def test_custom_functions_no_grad_and_detach():
-    weight = torch.randn(4, requires_grad=True)
+    weight, reverse = torch.randn(4, requires_grad=True), Reverse.apply
 
     def program(x):
         with torch.no_grad():
@@ -108,7 +108,7 @@ def test_custom_functions_no_grad_and_detach():
         y = x * x.detach() / scale
         with torch.no_grad():
             y.clamp_(max=0.1)
-        return y + Reverse.apply(weight, 3.0), Reverse.apply(x, 2.0)
+        return y + Reverse.apply(weight, 3.0) * reverse(weight, 5.0), Reverse.apply(x, 2.0)
 
     x, gradients = torch.randn(4, requires_grad=True), []
     for function in (program, kcompile.compile(program)):
