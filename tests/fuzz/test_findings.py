@@ -30,3 +30,7 @@ def test_a_mask_over_a_slice_that_has_become_empty(target, use):
 
 def test_the_tail_of_a_long_sum_is_wider_than_its_running_total(target):
     check(lambda x: x.sign().sum(1), torch.randn(20, 2750), target=target)
+
+
+def test_a_deviation_whose_square_overflows(target):
+    check(lambda x: x.std(1), torch.randn(3, 50) * 1e25, target=target)

@@ -126,7 +126,9 @@ def _variance(b: Call, x: Tensor, dims: Dims, correction: Scalar | None, keep: b
 
     # Eager accumulates in f64. In f32 the mean is off by its own rounding, which the sum of the deviations measures.
     deviations = b.compute(mean.dtype, lambda x, mean: x - mean, x, mean)
-    squares = b.sum(b.map(square, deviations), reduced, keep=True)
+    # A deviation may be an ordinary f32 whose square is none.
+    roomy = DType.F64 if b.name.startswith("std") else deviations.dtype
+    squares = b.sum(b.map(square, b.cast(deviations, roomy)), reduced, keep=True)
 
     def spread(squares: Node, drift: Node, count: Node, correction: Node) -> Node:
         exact = select(is_infinite(squares), squares, maximum(squares - drift * (drift / count), 0))
@@ -134,7 +136,7 @@ def _variance(b: Call, x: Tensor, dims: Dims, correction: Scalar | None, keep: b
         return sqrt(variance) if b.name.startswith("std") else variance
 
     drift = b.sum(deviations, reduced, keep=True)
-    result = b.compute(b.dtype, spread, squares, drift, count, 1 if correction is None else correction)
+    result = b.cast(b.compute(roomy, spread, squares, drift, count, 1 if correction is None else correction), b.dtype)
     return [result, mean] if b.name.endswith("mean") else result
 
 
