@@ -33,6 +33,8 @@ from kcompile.nests.writer import Prefetch
 _DISTANCE = 20
 _ROWS_AHEAD_BYTES = 8192
 _STREAM_AHEAD, _COLUMN_AHEAD = 4096, 512
+# Asking for short rows 8 ahead makes a transposition of attention heads 1.5 times as fast; 4 and 16 do as well.
+_SHORT_ROW, _JUMPS_AHEAD, _MOST_PIECES = 1024, 8, 4
 # A smaller tensor stays in the second-level cache.
 _SMALLEST_TENSOR = 1 << 20
 # The processor follows a longer row by itself.
@@ -97,11 +99,26 @@ class Prefetcher:
             if self.bytes_of(type) < 4 * _SMALLEST_TENSOR or bounds_in(*read.coordinates):
                 continue
             offset = type.offset(read.coordinates)
+            if (jump := self.jump(read, variable)) is not None:
+                for piece in [other for other in reads if other.tensor is read.tensor][:_MOST_PIECES]:
+                    yield from _further(piece, _JUMPS_AHEAD * jump)
+                continue
             # Down a column, each iteration is in a stream of its own.
             for loop, distance in ((variable, _STREAM_AHEAD), *((loop, _COLUMN_AHEAD) for loop in self.inside)):
                 if sizes.slope(offset, loop) == 1:
                     yield from _further(read, distance // type.dtype.itemsize)
                     break
+
+    def jump(self, read: Read, variable: Var) -> sizes.Size | None:
+        """How far the next row is, if rows are short and far apart, as in a transposed view of heads."""
+        type, outer = type_of(read.tensor), [loop for loop in self.inside if variable in self.inside[loop]]
+        offset = type.offset(read.coordinates)
+        if not outer or read.mask is not TRUE or sizes.slope(offset, variable) != 1:
+            return None
+        first = dict.fromkeys(read.free, 0)
+        jump = Rewrite({**first, outer[-1]: 1}).size(offset) - Rewrite(first).size(offset)
+        row, gap = (sizes.estimate(size, self.hints) * type.dtype.itemsize for size in (variable.extent, jump))
+        return jump if row <= _SHORT_ROW < gap else None
 
     def bytes_of(self, type: TensorType) -> float:
         """A size that changes may grow, and prefetching a small tensor costs little."""
@@ -171,5 +188,8 @@ class Prefetcher:
         address = walk(*bounds)
         is_plain = all(isinstance(node, Read | Bound | Apply | Constant | Index | NonNegative) for node in address)
         is_unmasked = all(node.mask is TRUE for node in address if isinstance(node, Bound))
-        is_large = self.bytes_of(type) >= _SMALLEST_TENSOR
+        # Finding a single number early costs as much as reading it, so that is not done on the chance of growth.
+        known_bytes = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize
+        is_single = bounds_in(*read.coordinates[-1:])
+        is_large = known_bytes >= 2 * _SMALLEST_TENSOR if is_single else self.bytes_of(type) >= _SMALLEST_TENSOR
         return is_plain and is_unmasked and is_large and type.strides[-1] == 1 and len(address) <= _LONGEST_ADDRESS

@@ -34,6 +34,7 @@ def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     _accumulate_flags(nest)
     transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, _THINNEST))
     splitting.split_at_masks(nest, _THINNEST)
+    splitting.loosen_masks(nest)
     transforms.rewrite_folds(nest, transforms.merged_fold)
     _merge_loops(nest)
     extents = [loop.extent for update in nest.updates for loop in update.loops]

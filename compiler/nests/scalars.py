@@ -316,5 +316,12 @@ def walk(*roots: Node) -> list[Node]:
     return order
 
 
+def conjuncts(mask: Node) -> list[Node]:
+    """The conditions that must all hold."""
+    if isinstance(mask, Apply) and mask.function == "and":
+        return list(dict.fromkeys(conjunct for operand in mask.operands for conjunct in conjuncts(operand)))
+    return [] if mask is TRUE else [mask]
+
+
 def raises(node: Node) -> bool:
     return isinstance(node, Check) or (isinstance(node, Bound) and node.mode in ("raise", "wrap"))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
+from kcompile.dialects.types import type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
 from kcompile.nests.scalars import (
+    TRUE,
     Apply,
     Fold,
     Node,
@@ -19,6 +22,7 @@ from kcompile.nests.scalars import (
     Scan,
     Var,
     bounds_in,
+    conjuncts,
     walk,
 )
 from kcompile.nests.transforms import effects, in_place_of, lost_checks, reloop, rewrite_nest, scanned
@@ -123,3 +127,23 @@ def split_fold(fold: Fold, thinnest: int) -> Node | None:
         total = build.fold(fold.combiner, part, at(fold.value))
         totals.append((split_fold(total, thinnest) if isinstance(total, Fold) else None) or total)
     return build.apply(fold.combiner, *totals)
+
+
+def loosen_masks(nest: Nest) -> None:
+    """Where the outer loops' part of a mask keeps a read in range, drops the rest, so that all lanes share the mask."""
+    innermost = {update.loops[-1] for update in nest.updates if update.loops}
+
+    def loosened(node: Node) -> Node | None:
+        if not isinstance(node, Read) or bounds_in(*node.coordinates) or innermost.isdisjoint(node.mask.free):
+            return None
+        facts = [part for part in conjuncts(node.mask) if isinstance(part, NonNegative) and not part.operands]
+        facts = [fact for fact in facts if innermost.isdisjoint(fact.free)]
+        for at, size in zip(node.coordinates, type_of(node.tensor).shape, strict=True):
+            for claim in (at, size - 1 - at):
+                if not any(map(sizes.non_negative, (claim, *(claim - fact.size for fact in facts)))):
+                    return None
+        return build.read(node.tensor, node.coordinates, functools.reduce(operator.and_, facts, TRUE))
+
+    if any(isinstance(node, Read) and loosened(node) for node in nest.nodes()):
+        rewrite = Rewrite(hook=loosened)
+        rewrite_nest(nest, lambda update: [(rewrite, update.loops)])

@@ -21,7 +21,7 @@ from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import type_of
 from kcompile.host.kernels import nests_in, source_line
 from kcompile.nests.reader import read_nest
-from kcompile.nests.scalars import TRUE, Apply, Bound, Coordinate, Node, NonNegative, Read, Var
+from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, NonNegative, Read, Var, conjuncts
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,6 @@ class ProveBounds(ModulePass):
                     nest.parent.insert_op_before(check, nest)
 
 
-def _conjuncts(mask: Node) -> set[Node]:
-    if isinstance(mask, Apply) and mask.function == "and":
-        return {conjunct for operand in mask.operands for conjunct in _conjuncts(operand)}
-    return {mask} - {TRUE}
-
-
 def _unproven(op: loops.NestOp) -> Iterator[Size]:
     """Expressions in symbols that must be at least 0."""
     nest = read_nest(op)
@@ -63,12 +57,12 @@ def _unproven(op: loops.NestOp) -> Iterator[Size]:
 
 
 def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, around: Collection[Var]) -> Iterator[Size]:
-    facts = [conjunct.size for conjunct in _conjuncts(mask) if isinstance(conjunct, NonNegative)]
+    facts = [conjunct.size for conjunct in conjuncts(mask) if isinstance(conjunct, NonNegative)]
     stand_ins: dict[Coordinate, Var] = {}
 
     def under_mask(atom: Atom) -> Size:
         """A masked bound may give 0 for an empty dimension. Where its mask holds, it is like a loop variable."""
-        if isinstance(atom, Coordinate) and _conjuncts(atom.bound.mask) <= _conjuncts(mask):
+        if isinstance(atom, Coordinate) and set(conjuncts(atom.bound.mask)) <= set(conjuncts(mask)):
             return stand_ins.setdefault(atom, Var(atom.bound.size))
         return atom
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from differential import check, check_raises
+from differential import assert_same, check, check_raises
 
 import kcompile
 from kcompile.backends.cpu import machine, nests
@@ -175,3 +175,14 @@ def test_two_walks_over_edges_keep_their_own_inner_sums():
     arguments = quarters(600, 3, 32), quarters(600, 3, 32), *torch.randint(600, (2, 2000))
     loops = kcompile.emit(check(both_ends, *arguments, target="cpu", tol=0.0), "loops", *arguments)
     assert loops.count("loops.read %x") == loops.count("loops.read %y") == 1
+
+
+def test_a_stencil_over_a_changing_number_of_rows(processor, guarded):
+    def smooth(u):
+        out = u.clone()
+        out[1:-1, 1:-1] += u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2]
+        return out
+
+    compiled = check(smooth, quarters(9, 70), target="cpu", tol=0.0)
+    for rows in (30, 3, 2):
+        assert_same(smooth, compiled, quarters(rows, 70), target="cpu", tol=0.0)
