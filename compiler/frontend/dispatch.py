@@ -55,6 +55,8 @@ def _running_extreme(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return tensor.new_empty(tensor.shape), tensor.new_empty(tensor.shape, dtype=torch.int64)
 
 
+_REARRANGING = {aten.squeeze.default, aten.squeeze.dim, aten.unsqueeze.default, aten.t.default, aten.transpose.int}
+
 # What stands in for an op that fake tensors cannot run, or whose fake result cannot be used.
 _MISSING_FAKES: dict[Any, Callable[..., Any]] = {
     aten.cummax.default: _running_extreme,
@@ -244,9 +246,17 @@ class Dispatch(private.TorchDispatchMode):
                 "Assign the result of the op without the underscore.",
             )
         if twin is not None and views.is_view(twin):
-            alias = self.recorder.alias(self._view(twin, args, kwargs))
+            storage = self.recorder.alias(tensor).storage
+            users = sum(other.storage is storage for other in self.recorder.aliases.values())
+            is_alone = users == 1 and not storage.possible_aliases and storage.spoiled is None
+            view = self._view(twin, args, kwargs)
             op(*args, **kwargs)
-            self.recorder.aliases[id(tensor)] = replace(alias, tensor=tensor)
+            self.recorder.aliases[id(tensor)] = replace(self.recorder.alias(view), tensor=tensor)
+            if is_alone and tensor is storage.root and storage.scope is self.recorder.scope and twin in _REARRANGING:
+                # As `vector @ matrix` leaves its result. Later views are then views of the tensor as it now is.
+                value = self.recorder.read(view)
+                del self.recorder.aliases[id(view)]
+                self.recorder.own(tensor, value)
         elif op.overloadpacket in (aten.resize_, aten.resize_as_):
             self._resize(op, args, kwargs)
         else:

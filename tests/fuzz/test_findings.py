@@ -34,3 +34,14 @@ def test_the_tail_of_a_long_sum_is_wider_than_its_running_total(target):
 
 def test_a_deviation_whose_square_overflows(target):
     check(lambda x: x.std(1), torch.randn(3, 50) * 1e25, target=target)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_vector_times_a_matrix_shares_memory_with_its_views(target, needs_gradient):
+    def program(vector, matrix):
+        product = vector @ matrix
+        product[0] += 1
+        return product[::2], product
+
+    vector = torch.randn(5, requires_grad=needs_gradient)
+    check(program, vector, torch.randn(5, 4), target=target, grad=needs_gradient)
