@@ -35,7 +35,7 @@ def name_of(op):
 def is_deterministic(op):
     """Random ops reseed inside their OpInfo, and the empty ones give whatever memory holds."""
     reseeds = wrapper_set_seed.__name__ in getattr(getattr(op.op, "__code__", None), "co_names", ())
-    return not reseeds and not op.has_nondeterministic_output and "empty" not in op.name
+    return not reseeds and not getattr(op, "has_nondeterministic_output", False) and "empty" not in op.name
 
 
 def ops(dtype):

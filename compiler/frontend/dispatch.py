@@ -51,6 +51,14 @@ def _ctc_loss(log_probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return log_probs.new_empty(batch), log_probs.new_empty((batch, steps, states))
 
 
+def _bincount(tensor: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    """torch 2.11 promises integers even with weights."""
+    counts = aten.bincount.default(tensor, weights, minlength)
+    if weights is None or counts.is_floating_point():
+        return counts
+    return counts.new_empty(counts.shape, dtype=torch.float32 if weights.dtype is torch.float32 else torch.float64)
+
+
 def _running_extreme(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return tensor.new_empty(tensor.shape), tensor.new_empty(tensor.shape, dtype=torch.int64)
 
@@ -59,6 +67,7 @@ _REARRANGING = {aten.squeeze.default, aten.squeeze.dim, aten.unsqueeze.default, 
 
 # What stands in for an op that fake tensors cannot run, or whose fake result cannot be used.
 _MISSING_FAKES: dict[Any, Callable[..., Any]] = {
+    aten.bincount.default: _bincount,
     aten.cummax.default: _running_extreme,
     aten.cummin.default: _running_extreme,
     aten._ctc_loss.Tensor: _ctc_loss,
