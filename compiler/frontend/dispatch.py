@@ -6,6 +6,7 @@ op in place becomes its functional twin and a write.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -59,6 +60,12 @@ def _bincount(tensor: Tensor, weights: Tensor | None = None, minlength: Any = 0)
     return counts.new_empty(counts.shape, dtype=torch.float32 if weights.dtype is torch.float32 else torch.float64)
 
 
+def _unique(op: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """torch 2.11 promises the inverse and the counts in the values' dtype."""
+    values, *others = op(*args, **kwargs)
+    return values, *(other.new_empty(other.shape, dtype=torch.int64) for other in others)
+
+
 def _running_extreme(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return tensor.new_empty(tensor.shape), tensor.new_empty(tensor.shape, dtype=torch.int64)
 
@@ -67,6 +74,7 @@ _REARRANGING = {aten.squeeze.default, aten.squeeze.dim, aten.unsqueeze.default, 
 
 # What stands in for an op that fake tensors cannot run, or whose fake result cannot be used.
 _MISSING_FAKES: dict[Any, Callable[..., Any]] = {
+    **{op: functools.partial(_unique, op) for op in (aten._unique2.default, *_UNIQUE_DIMS)},
     aten.bincount.default: _bincount,
     aten.cummax.default: _running_extreme,
     aten.cummin.default: _running_extreme,
