@@ -132,6 +132,13 @@ class Dispatch(private.TorchDispatchMode):
             return args[0]  # as in `x[a:b] += y`, which assigns the view that it has just updated
         if op in _UNIQUE_DIMS and len(args) > (at := _UNIQUE_DIMS[op]) and args[at] is not None and args[at] < 0:
             args = (*args[:at], args[at] + args[0].dim(), *args[at + 1 :])
+        if op is aten.unique_consecutive.default and len(args) > 3 and args[3] is not None:
+            args = (
+                args[0],
+                True,
+                True,
+                args[3],
+            )  # along a dimension, the fake gives both even if the real one does not
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
         if op._schema.is_mutable:

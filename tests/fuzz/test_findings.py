@@ -45,3 +45,10 @@ def test_a_vector_times_a_matrix_shares_memory_with_its_views(target, needs_grad
 
     vector = torch.randn(5, requires_grad=needs_gradient)
     check(program, vector, torch.randn(5, 4), target=target, grad=needs_gradient)
+
+
+def test_runs_of_equal_rows(target):
+    def program(x):
+        return x.unique_consecutive(dim=0), *x.unique(return_inverse=True, return_counts=True)
+
+    check(program, torch.randint(2, (20, 2)).float(), target=target, strict=False)
