@@ -26,8 +26,8 @@ _ENOUGH_STEPS = 16
 # Copies in f64 of this many elements stay in the first-level cache, where they cost no more than f32 ones.
 _FEW_ELEMENTS = 1024
 _MANY_TERMS = 256
-# Any index may have a hub. For single numbers and points, f64 costs under 5% up to this many elements.
-_SOME_ELEMENTS, _SOME_TERMS, _POINT = 1 << 17, 4, 4
+# Any index may have a hub. For single numbers and points, f64 costs at most 7% up to this many elements.
+_SOME_ELEMENTS, _SOME_TERMS, _POINT = 1 << 18, 4, 4
 _KEYS_PER_THREAD = 8192
 
 
