@@ -82,7 +82,7 @@ def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
     return [
         target
         for target, update in sums.items()
-        if isinstance(nest.inits[target], float)
+        if isinstance(nest.inits[target], int | float)
         and (_crowds(update, hints) if update.is_indirect else _repeats(update))
     ]
 
