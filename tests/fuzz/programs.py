@@ -11,7 +11,6 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from hypothesis import strategies as st
 
 from kcompile.compare import replicate
 
@@ -189,8 +188,3 @@ def write(choose, steps, is_large):
     made = [name for name in writer.values if name not in writer.program.arguments] or ["a0"]
     writer.program.results = [made[-1], *(name for name in made[:-1] if writer.chance(4))]
     return writer.program
-
-
-@st.composite
-def programs(draw, steps, is_large):
-    return write(lambda items: items[draw(st.integers(0, len(items) - 1))], steps, is_large)

@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kcompile
@@ -69,6 +69,7 @@ def test_index_notation(text):
 
 @settings(seeded, max_examples=500)
 @given(damaged([PTX], [*"{}[](),;.%@<>+-", "", "0f", "0x", ".reg", ".entry", "//", "/*"]))
+@example(PTX.replace(".b32", ".xb32"))
 def test_ptx(text):
     with contextlib.suppress(InvalidPtx):
         assert isinstance(parser.parse(text), parser.Module)

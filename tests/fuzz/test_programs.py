@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+import random
 from unittest import mock
 
 import pytest
 import torch
 from differential import assert_same, check_raises, on_target
-from fuzz.programs import programs
+from fuzz.programs import write
 from fuzz.steps import STEPS
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -70,20 +71,23 @@ def check_program(program, mode, target):
     assert_same(function, compiled, *arguments, target=target, grad=True)
 
 
-def check_drawn(data, target):
+def check_chosen(choose, target):
     # The simulator takes too long over large tensors.
-    is_large = target != "cuda-sim" and data.draw(st.sampled_from([False, False, True]))
-    check_program(data.draw(programs(STEPS, is_large)), data.draw(st.sampled_from(MODES)), target)
+    is_large = target != "cuda-sim" and choose([False, False, True])
+    program = write(choose, STEPS, is_large)
+    print(program)
+    check_program(program, choose(MODES), target)
 
 
-@settings(patient, derandomize=True, max_examples=200)
-@given(data=st.data())
-def test_seeded_programs(data, target):
-    check_drawn(data, target)
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_seeded_programs(first, target):
+    """Not drawn by hypothesis, whose seeded examples also depend on which modules have been imported."""
+    for seed in range(first, first + 50):
+        check_chosen(random.Random(seed).choice, target)
 
 
 @pytest.mark.large
 @settings(patient, max_examples=20_000)
 @given(data=st.data())
 def test_many_programs(data, target):
-    check_drawn(data, target)
+    check_chosen(lambda items: items[data.draw(st.integers(0, len(items) - 1))], target)

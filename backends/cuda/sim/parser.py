@@ -88,7 +88,7 @@ _STATEMENT = re.compile(
     r"\s*(?:(?:@(!?[%\w]+)\s+)?([a-z][\w.]*)(?:\s+([^;]*))?;|\.loc\s+(\d+)\s+(\d+)([^\n]*)|([{}])|([\w$]+):|(\.[^;]*);)"
 )
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|\[[^\]]*\]|[^,\s]+")
-_REGISTERS = re.compile(r"\.reg\s*\.(pred|[a-z]+\d+(?:x2)?)\s*(.*)", re.S)
+_REGISTERS = re.compile(r"\.reg\s*\.(pred|(?:[busf]|bf)\d+(?:x2)?)\s*(.*)", re.S)
 _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\w+))?\s*\]")
 
 
