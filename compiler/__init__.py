@@ -10,17 +10,17 @@ from kcompile.inspection import emit, explain
 from kcompile.specs import spec
 
 if TYPE_CHECKING:
-    from kcompile.scalar.elementwise import elementwise
-    from kcompile.scalar.expressions import prange
-    from kcompile.scalar.indexed import indexed
-    from kcompile.scalar.kernel import kernel
+    from kcompile.kernels.elementwise import elementwise
+    from kcompile.kernels.expressions import prange
+    from kcompile.kernels.indexed import indexed
+    from kcompile.kernels.kernel import kernel
 
 # These need the whole compiler, so they are imported when they are first used.
 _MODULE_OF = {
-    "elementwise": "kcompile.scalar.elementwise",
-    "indexed": "kcompile.scalar.indexed",
-    "kernel": "kcompile.scalar.kernel",
-    "prange": "kcompile.scalar.expressions",
+    "elementwise": "kcompile.kernels.elementwise",
+    "indexed": "kcompile.kernels.indexed",
+    "kernel": "kcompile.kernels.kernel",
+    "prange": "kcompile.kernels.expressions",
 }
 
 __all__ = [

@@ -14,8 +14,8 @@ import torch
 
 from kcompile import backend, limits
 from kcompile.errors import CompileError, message
-from kcompile.frontend.history import History
 from kcompile.options import Options
+from kcompile.python.history import History
 
 _MISS = object()
 
@@ -26,7 +26,7 @@ def front_end() -> Any:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return importlib.import_module("kcompile.frontend.variants")
+        return importlib.import_module("kcompile.python.variants")
     finally:
         if was_enabled:
             gc.enable()

@@ -9,7 +9,8 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
-from kcompile import backend, errors, pipeline
+from kcompile import backend, errors
+from kcompile.passes import pipeline
 
 
 class _Opt(xDSLOptMain):

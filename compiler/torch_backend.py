@@ -15,10 +15,10 @@ import torch
 
 from kcompile.api import compile
 from kcompile.errors import Line
-from kcompile.frontend import functions
-from kcompile.frontend.history import extent_key, number_key
-from kcompile.frontend.recorder import active
-from kcompile.frontend.user_code import Author, author_of
+from kcompile.python import functions
+from kcompile.python.history import extent_key, number_key
+from kcompile.trace.recorder import active
+from kcompile.trace.user_code import Author, author_of
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 
-from kcompile import pipeline
+from kcompile.passes import pipeline
 
 pytest.register_assert_rewrite("differential")
 

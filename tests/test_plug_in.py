@@ -15,7 +15,7 @@ from kcompile import backend
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "examples" / "python_backend"
-SHARED_TESTS = ["tests/frontend/test_cases.py", "tests/passes/test_buffers.py", "tests/passes/test_fusion.py"]
+SHARED_TESTS = ["tests/python/test_cases.py", "tests/passes/test_buffers.py", "tests/passes/test_fusion.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from kcompile import cache
+from kcompile.runtime import cache
 
 OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _libraries = itertools.count()

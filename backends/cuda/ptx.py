@@ -12,8 +12,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from kcompile import cache
 from kcompile.errors import BackendUnavailable, CompileError, message
+from kcompile.runtime import cache
 
 TRIPLE = "nvptx64-nvidia-cuda"
 DEFAULT_ARCH = "sm_80"

@@ -15,7 +15,7 @@ from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.syntax import SizesAttr, line_of
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.errors import Line
-from kcompile.host import failures
+from kcompile.runtime import failures
 
 
 def source_line(op: Operation) -> Line | None:

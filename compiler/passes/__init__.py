@@ -1,1 +1,1 @@
-"""The passes between the front end and a backend. `kcompile.pipeline` gives their order."""
+"""The passes between the front end and a backend. `kcompile.passes.pipeline` gives their order."""

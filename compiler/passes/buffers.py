@@ -23,11 +23,11 @@ from kcompile.dialects import host, launches, loops, scalars, sizes
 from kcompile.dialects.literals import Arguments, Operand
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import TensorType, type_of
-from kcompile.host import library
 from kcompile.host.kernels import captured
 from kcompile.nests import nest
 from kcompile.nests.scalars import at_line
 from kcompile.nests.writer import write_nest
+from kcompile.runtime import library
 
 
 @dataclass(frozen=True)

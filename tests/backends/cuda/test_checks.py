@@ -7,12 +7,12 @@ import torch
 from xdsl.utils.exceptions import DiagnosticException
 
 import kcompile
-from kcompile import pipeline
 from kcompile.backends.cuda.driver import DriverError
 from kcompile.backends.cuda.emit.entry import Entry
 from kcompile.backends.cuda.emit.threads import TRUE, Thread
 from kcompile.backends.cuda.sim.driver import SIMULATOR
 from kcompile.backends.cuda.sim.faults import SanitizerError
+from kcompile.passes import pipeline
 
 
 def network(x, index, weight):

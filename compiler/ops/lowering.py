@@ -1,0 +1,146 @@
+"""Runs an entry of the table for one recorded call: its arguments going in, and its results coming out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from kcompile.dialects import loops, tensor
+from kcompile.dialects.accesses import may_equal, may_match
+from kcompile.dialects.sizes import Expr, Size
+from kcompile.dialects.types import DType, TensorType, dtype_of
+from kcompile.nests.scalars import Place, at_line
+from kcompile.ops.builder import Tensor
+from kcompile.ops.table import TABLE, Call, Decline, decline_unless
+from kcompile.trace.graph import leaves, mapped
+from kcompile.trace.private import on_real_tensors, without_transforms
+
+
+def name_of(op: Any) -> str:
+    return str(op.name()).removeprefix("aten::")
+
+
+@functools.cache
+def _parameters(op: Any) -> list[tuple[str, Any, bool]]:
+    """The name and default of each parameter, and whether it can be a number that only the host knows."""
+    return [
+        (
+            parameter.name,
+            parameter.default_value,
+            any(kind in str(parameter.type) for kind in ("Tensor", "number", "float")),
+        )
+        for parameter in op._schema.arguments
+    ]
+
+
+def _in_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    ordered = []
+    for position, (name, default, may_vary) in enumerate(_parameters(op)):
+        argument = args[position] if position < len(args) else kwargs.get(name, default)
+        for leaf in leaves(argument):
+            decline_unless(not isinstance(leaf, complex) and (may_vary or not isinstance(leaf, SSAValue)))
+        ordered.append(argument)
+    return ordered
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, SSAValue) and isinstance(item.type, TensorType)
+
+
+def _probe(call: Call, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    extents = [size for item in leaves((args, kwargs)) if _is_tensor(item) for size in item.type.shape]
+    if 0 in extents and not all(isinstance(size, int) for size in extents):
+        return  # Whether an index into an empty tensor is refused depends on a size that is not known yet.
+    # Zero is an index into anything, and one divides anything.
+    fill = torch.ones if torch.Tag.pointwise in op.tags or "div" in call.name else torch.zeros
+
+    def stand_in(item: Any) -> Any:
+        if _is_tensor(item):
+            shape = [0 if size == 0 else 1 for size in item.type.shape]
+            return fill(shape, dtype=getattr(torch, item.type.dtype.torch_name), device="cpu")
+        if isinstance(item, SSAValue):
+            return {DType.BOOL: True, DType.I64: 1, DType.F64: 1.0}[dtype_of(item)]
+        return 1 if isinstance(item, Expr) else torch.device("cpu") if isinstance(item, torch.device) else item
+
+    try:
+        with on_real_tensors(), without_transforms():
+            op(*mapped(stand_in, args), **mapped(stand_in, dict(kwargs)))
+    except (RuntimeError, IndexError, ValueError, TypeError) as refusal:
+        call.refuse(str(refusal).partition("\n")[0])
+
+
+def _conformed(call: Call, result: Tensor, type: TensorType) -> Tensor:
+    result = call.cast(result, type.dtype)
+    if result.shape == type.shape:
+        return result
+    if may_match(result.shape, type.shape) and result.numel != 1:
+        return call.copy(result, type)
+    decline_unless(may_equal(result.numel, type.numel))
+    return call.reshape(result, type.shape)
+
+
+def _added(block: Block, last: Operation | None) -> list[Operation]:
+    """The ops after `last`, latest first."""
+    ops, op = [], block.last_op
+    while op is not None and op is not last:
+        ops.append(op)
+        op = op.prev_op
+    return ops
+
+
+def _results(call: Call, given: Any, last: Operation | None) -> list[SSAValue | None]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    pairs = list(zip(listed, call.types, strict=True))
+    values = [None if type is None else _conformed(call, result, type).value for result, type in pairs]
+    decline_unless(not call.unbound)
+    ours = _added(call.block, last)
+    for position, (value, type) in enumerate(zip(values, call.types, strict=True)):
+        if value is None or type is None or value.type == type:
+            continue
+        if value.owner in ours and values.count(value) == 1 and isinstance(value.owner, tensor.TensorOp | loops.NestOp):
+            values[position] = Rewriter.replace_value_with_new_type(value, type)
+        else:
+            values[position] = call.copy(Tensor(value), type).value
+    return values
+
+
+def lower(
+    block: Block,
+    line: Place,
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    types: Sequence[Attribute | None],
+    binds: Collection[Size] = (),
+) -> list[SSAValue | None] | None:
+    """Appends ops that compute `op(*args, **kwargs)`, or appends nothing and gives None.
+
+    Tensors and dynamic numbers are SSA values, and sizes are `Size`s. `types` has an item for each result, None where
+    the op gives none; `binds` are the symbols in them that this call defines.
+    """
+    entry = TABLE.get(name_of(op))
+    results: list[Any] = [type for type in types if type is not None]
+    if entry is None or not results or not all(isinstance(type, TensorType) for type in results):
+        return None
+    involved = [*results, *(item.type for item in leaves((args, kwargs)) if _is_tensor(item))]
+    device = results[0].device
+    if not all(type.dtype.is_computable and type.layout == "strided" and type.device == device for type in involved):
+        return None
+
+    expected = [type if isinstance(type, TensorType) else None for type in types]
+    call, last = Call(block, line, name_of(op).partition(".")[0], expected, binds), block.last_op
+    try:
+        arguments = mapped(lambda item: Tensor(item) if _is_tensor(item) else item, _in_order(op, args, kwargs))
+        if entry.probed:
+            _probe(call, op, args, kwargs)
+        with at_line(line):
+            return _results(call, entry.function(call, *arguments), last)
+    except Decline:
+        for added in _added(block, last):
+            block.erase_op(added)
+        return None

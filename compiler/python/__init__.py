@@ -1,0 +1,1 @@
+"""The Python around the tensors: what it reads, what it changes, and its control flow."""

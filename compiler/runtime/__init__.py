@@ -1,0 +1,1 @@
+"""What runs a compiled program. It needs no tracer."""

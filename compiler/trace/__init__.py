@@ -1,0 +1,1 @@
+"""Records torch ops on fake tensors as a graph, differentiates it, and imports it into the IR."""
