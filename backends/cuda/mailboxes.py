@@ -15,7 +15,7 @@ import torch
 
 from kcompile.backends.cuda.driver import Driver, DriverError
 from kcompile.errors import Error
-from kcompile.runtime.failures import Site
+from kcompile.failures import Site
 
 # A deferred failure may be raised after its program is gone, so checks are numbered for the whole process.
 _sites: list[Site] = []

@@ -12,7 +12,7 @@ from kcompile.backend import Allocator, Failure, Runner
 from kcompile.backends.cuda import mailboxes, statuses
 from kcompile.backends.cuda.driver import Driver, DriverError, Launcher
 from kcompile.errors import LaunchError, Line, message
-from kcompile.runtime.failures import Site
+from kcompile.failures import Site
 
 _EARLIER = "It was left by earlier work on the GPU, which may not be kcompile's."
 

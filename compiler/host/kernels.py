@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from kcompile import failures
 from kcompile.dialects import host, loops, scalars, sizes
 from kcompile.dialects.launches import LaunchOp
 from kcompile.dialects.literals import ArgumentsAttr
@@ -15,7 +16,6 @@ from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.syntax import SizesAttr, line_of
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.errors import Line
-from kcompile.runtime import failures
 
 
 def source_line(op: Operation) -> Line | None:

@@ -9,10 +9,12 @@ is copied. A block *owns* the buffers that it made; only those can be taken over
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -27,7 +29,6 @@ from kcompile.host.kernels import captured
 from kcompile.nests import nest
 from kcompile.nests.scalars import at_line
 from kcompile.nests.writer import write_nest
-from kcompile.runtime import library
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class AllocateBuffers(ModulePass):
             if isinstance(function, host.FuncOp):
                 stem = re.sub(r"[^A-Za-z0-9]+", "_", function.sym_name.data).strip("_0123456789")[:40] or "kernel"
                 _Planner(function.body.block, stem, itertools.count(), owned=()).plan()
+
+
+def _may_alias(callee: str) -> bool:
+    """Whether a library call's result may share memory with an operand."""
+    return any(result.alias_info is not None for result in operator.attrgetter(callee)(torch.ops)._schema.returns)
 
 
 def _tensors(values: Sequence[SSAValue]) -> list[SSAValue]:
@@ -114,7 +120,7 @@ class _Planner:
             self.position = position
             if isinstance(op, loops.KernelOp):
                 self.place(op)
-            elif isinstance(op, host.CallOp) and not library.may_alias(op.callee.data):
+            elif isinstance(op, host.CallOp) and not _may_alias(op.callee.data):
                 self.owned.update(_tensors(op.results))
             elif isinstance(op, host.IfOp | host.WhileOp):
                 self.plan_regions(op)
@@ -129,7 +135,7 @@ class _Planner:
                 self.last_use[tensor] = position
                 for base in self.bases.get(tensor, ()):
                     self.last_use[base] = self.last_view[base] = position
-            if isinstance(op, launches.ViewOp) or (isinstance(op, host.CallOp) and library.may_alias(op.callee.data)):
+            if isinstance(op, launches.ViewOp) or (isinstance(op, host.CallOp) and _may_alias(op.callee.data)):
                 for result in op.results:
                     self.bases[result] = [base for tensor in used for base in (tensor, *self.bases.get(tensor, ()))]
 

@@ -15,11 +15,6 @@ def overload(callee: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), name), variant)
 
 
-def may_alias(callee: str) -> bool:
-    """Whether a result may share memory with an operand."""
-    return any(result.alias_info is not None for result in overload(callee)._schema.returns)
-
-
 def _flatten(result: Any) -> Iterator[Any]:
     if isinstance(result, tuple | list):
         for item in result:

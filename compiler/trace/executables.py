@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kcompile.errors import BackendUnavailable, CompileError, DeviceError, Error, message
 from kcompile.passes import pipeline
+from kcompile.runtime.compilation import Compilation
 from kcompile.trace import private
 from kcompile.trace.generated import Source, tuple_of
 from kcompile.trace.graph import Graph, Meta, Value
@@ -64,17 +65,17 @@ class Executable:
                 self.name, self.graph, self.results, self.written, self.layouts, stage.recorder, stage.placement
             )
 
-    def compiled(self, imported: Imported) -> pipeline.Compilation:
+    def compiled(self, imported: Imported) -> Compilation:
         placement = self.stage.placement
-        return pipeline.Compilation(imported.module, placement.backend, str(placement.device))
+        return Compilation(imported.module, placement.backend, str(placement.device))
 
-    def inspected(self) -> pipeline.Compilation:
+    def inspected(self) -> Compilation:
         """A compilation on which no pass has run yet. Checking `strict` runs them all, so it has one of its own."""
         if self.stage.placement.strict:
             self._check_strict(self.compiled(self.imported()))
         return self.compiled(self.imported())
 
-    def _check_strict(self, compilation: pipeline.Compilation) -> None:
+    def _check_strict(self, compilation: Compilation) -> None:
         if self.stage.placement.strict and (calls := compilation.library_calls):
             line = next(iter(calls[0].lines), None)
             names = ", ".join(dict.fromkeys(call.name for call in calls))

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from xdsl.ir import Block, Operation, SSAValue
 
+from kcompile import failures
 from kcompile.backend import Runner
 from kcompile.dialects import host, launches, literals, sizes
 from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
 from kcompile.host.kernels import Kernel, device_of, source_line
-from kcompile.runtime import failures, library
+from kcompile.runtime import library
 
 _NUMBERS = {DType.BOOL: "bool", DType.I64: "int", DType.F64: "float"}
 

@@ -1,0 +1,140 @@
+"""One module on its way through the passes and a backend, to a Python function that launches kernels."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Operation
+from xdsl.printer import Printer
+
+from kcompile import backend as backends
+from kcompile.backend import Backend, Code
+from kcompile.dialects import host, launches, sizes
+from kcompile.dialects.types import TensorType
+from kcompile.errors import CompileError, Line
+from kcompile.host.kernels import Kernel, device_of, source_lines
+from kcompile.passes import pipeline
+from kcompile.runtime import host_code
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launch or a library call, as `explain` lists it."""
+
+    name: str
+    lines: list[Line]
+    reason: str | None = None
+    """Why what a kernel computes is stored, rather than fused into what reads it."""
+
+
+class Compilation:
+    """Runs the passes over `module`, in place, as far as it is asked to. So ask for stages in their order."""
+
+    def __init__(self, module: ModuleOp, backend: Backend, device: str | None = None) -> None:
+        self.module = module
+        self.backend = backend
+        (self.function,) = (op for op in module.ops if isinstance(op, host.FuncOp))
+        # A GPU program may also compute on the CPU, as eager does with a CPU index.
+        self._backends = {"cpu": backends.find("cpu"), backend.device_type: backend}
+        self._remaining = pipeline.stages(device or backend.device_type, list(self._backends.values()))
+        self._stages = tuple(self._remaining)
+
+    def _advance(self, stage: str) -> None:
+        while stage in self._remaining:
+            with pipeline.compiling():
+                for step in self._remaining.pop(next(iter(self._remaining))):
+                    step.apply(pipeline.context(), self.module)
+                    if pipeline.verify_each_pass:
+                        self.module.verify()
+
+    def text(self, stage: str) -> str:
+        if stage in self._stages:
+            self._advance(stage)
+            stream = io.StringIO()
+            Printer(stream, print_debuginfo=True).print_op(self.module)
+            return stream.getvalue() + "\n"
+        if stage not in self.backend.stages:
+            known = ", ".join((*self._stages, *self.backend.stages))
+            raise CompileError(f"target {self.backend.name!r} has no stage {stage!r}; its stages are {known}")
+        codes = [code for device, (_, code) in self._code.items() if self._backend_of(device) is self.backend]
+        return "".join(code.text(stage) for code in codes or [self.backend.generate([])])
+
+    def _backend_of(self, device: str) -> Backend:
+        return self._backends[device.partition(":")[0]]
+
+    @functools.cached_property
+    def _kernels(self) -> list[Kernel]:
+        self._advance("host")
+        hints = self.function.hints
+        return [Kernel(op, hints) for op in _host_ops(self.function.body.block) if isinstance(op, launches.LaunchOp)]
+
+    @functools.cached_property
+    def _code(self) -> dict[str, tuple[list[Kernel], Code]]:
+        self._advance("host")
+        found = {}
+        for device in host_code.devices_used(self.function):
+            if device.partition(":")[0] in self._backends:
+                kernels = [kernel for kernel in self._kernels if device_of(kernel.op) == device]
+                found[device] = kernels, self._backend_of(device).generate(kernels)
+        return found
+
+    @property
+    def kernels(self) -> list[Step]:
+        reasons = (kernel.launch.attributes.get("reason") for kernel in self._kernels)
+        return [
+            Step(kernel.name, kernel.lines, reason.data if isinstance(reason, StringAttr) else None)
+            for kernel, reason in zip(self._kernels, reasons, strict=True)
+        ]
+
+    @property
+    def library_calls(self) -> list[Step]:
+        self._advance("host")
+        calls = (op for op in _host_ops(self.function.body.block) if isinstance(op, host.CallOp))
+        return [Step(call.callee.data, source_lines([call])) for call in calls]
+
+    @property
+    def temporary_bytes(self) -> int:
+        """The most memory in use at once, at the hinted sizes, apart from the arguments and the results."""
+        scratch = {
+            kernel.launch: code.scratch_bytes(kernel) for kernels, code in self._code.values() for kernel in kernels
+        }
+        returned = host.yielded(self.function.body)
+        results = {*returned, *(value.owner.base for value in returned if isinstance(value.owner, launches.ViewOp))}
+        live: dict[object, int] = {}
+        peak = 0
+        for op in _host_ops(self.function.body.block):
+            for value in op.results if isinstance(op, launches.AllocOp | host.CallOp) else ():
+                if isinstance(value.type, TensorType) and value not in results:
+                    live[value] = sizes.estimate(value.type.numel, self.function.hints) * value.type.dtype.itemsize
+            peak = max(peak, sum(live.values()) + scratch.get(op, 0))  # type: ignore[call-overload]
+            for freed in op.operands if isinstance(op, launches.FreeOp | host.YieldOp) else ():
+                live.pop(freed, None)
+        return peak
+
+    def load(self) -> Callable[..., tuple[Any, ...]]:
+        """The program. It trusts its arguments to have their declared types, and keeps none of the IR alive."""
+        runners, launchers = {}, {}
+        for device, (kernels, code) in self._code.items():
+            runners[device] = code.load(self._real(device))
+            pairs = zip(kernels, runners[device].launchers, strict=True)
+            launchers.update({kernel.launch: (kernel, launcher) for kernel, launcher in pairs})
+        return host_code.build(self.function, launchers, host_code.Devices(runners, self._real))  # type: ignore[arg-type]
+
+    def _real(self, device: str) -> torch.device:
+        backend = self._backends.get(device.partition(":")[0])
+        stands_in = backend is not None and backend.tensor_device_type != backend.device_type
+        return torch.device(backend.tensor_device_type if backend and stands_in else device)
+
+
+def _host_ops(block: Block) -> Iterator[Operation]:
+    for op in block.ops:
+        yield op
+        if isinstance(op, host.IfOp | host.WhileOp):
+            for region in op.regions:
+                yield from _host_ops(region.block)
