@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kcompile.dialects.types import DType
 from kcompile.kernels import formulas, tracing, values
+from kcompile.kernels.evaluation import evaluate
 from kcompile.kernels.formulas import Formula, Subscript, Terms
 from kcompile.kernels.statements import Interpreter
 from kcompile.kernels.values import Refusal, Scalar
@@ -51,7 +52,7 @@ class _Elementwise(tracing.LiftedFunction):
             node = build.cast(result.node, values.computed_as(formulas.dtype_of(dtype)))
             indices = {subscript.node: (0, size) for subscript, size in zip(at, shape, strict=True)}
             formula = Formula(indices, terms.numbers, terms.accesses, interpreter.concluded(node), at, shape, self.line)
-            return formulas.evaluate(formula, *terms.tensors).to(dtype)
+            return evaluate(formula, *terms.tensors).to(dtype)
 
         with tracing.refusing_at(self.line):
             for name, argument in bound.arguments.items():

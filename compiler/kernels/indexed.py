@@ -14,6 +14,7 @@ from torch import Tensor
 from kcompile.dialects.types import DType
 from kcompile.errors import CompileError, Line, message
 from kcompile.kernels import formulas, library, ranges, tracing, values
+from kcompile.kernels.evaluation import evaluate
 from kcompile.kernels.expressions import Method
 from kcompile.kernels.formulas import Extent, Formula, Subscript, Terms
 from kcompile.kernels.notation import Notation, subscripts_of
@@ -281,7 +282,7 @@ class _Statement(Interpreter):
         """If the formula reads no tensor, the other operands say which device is meant."""
         tensors = [*self.terms.tensors, *further]
         others = [x.new_empty(()) for x in self.operands.values() if isinstance(x, Tensor) and not tensors]
-        return formulas.evaluate(formula, *tensors, *others)
+        return evaluate(formula, *tensors, *others)
 
     def dtype(self, value: Scalar, widens: bool) -> torch.dtype:
         accesses = self.terms.accesses

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +14,12 @@ from kcompile.dialects import primitives, sizes
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, TensorType, type_of
 from kcompile.kernels import tracing
+from kcompile.kernels.formulas import Formula, Subscript
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import Node, Var, at_line, raises, walk
 from kcompile.nests.writer import write_nest
-
-if TYPE_CHECKING:
-    from kcompile.kernels.formulas import Formula, Subscript
 
 
 def record(formula: Formula, operands: Sequence[Tensor], evaluate: Callable[..., Tensor]) -> Tensor:

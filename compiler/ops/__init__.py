@@ -17,7 +17,6 @@ from kcompile.ops import (  # noqa: F401 (importing a module enters its ops)
     views,
 )
 from kcompile.ops.builder import Builder, Tensor
-from kcompile.ops.decompositions import decomposition
 from kcompile.ops.lowering import lower
 
-__all__ = ["Builder", "Tensor", "decomposition", "lower"]
+__all__ = ["Builder", "Tensor", "lower"]

@@ -17,8 +17,8 @@ from kcompile.dialects.types import DType, TensorType, dtype_of
 from kcompile.nests.scalars import Place, at_line
 from kcompile.ops.builder import Tensor
 from kcompile.ops.table import TABLE, Call, Decline, decline_unless
-from kcompile.trace.graph import leaves, mapped
 from kcompile.trace.private import on_real_tensors, without_transforms
+from kcompile.trees import leaves, mapped
 
 
 def name_of(op: Any) -> str:

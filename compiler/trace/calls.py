@@ -12,7 +12,7 @@ import torch
 from kcompile import ops as table
 from kcompile.dialects.types import DType, TensorType
 from kcompile.errors import Error
-from kcompile.trace import blocks, private, schemas
+from kcompile.trace import blocks, decompositions, private, schemas
 from kcompile.trace.emitter import DTYPES, Emitter, is_tensor
 from kcompile.trace.graph import Graph, Node, Value, leaves, mapped
 from kcompile.trace.intercept import tracing
@@ -92,7 +92,7 @@ class CallImporter:
         return mapped(laid_out, arguments)
 
     def _decomposed(self, node: Node, operands: Sequence[Any]) -> Sequence[Any] | None:
-        decomposition = table.decomposition(node.target)
+        decomposition = decompositions.decomposition(node.target)
         is_computable = all(DTYPES[value.meta.dtype].is_computable for value in (*node.operands, *node.values))
         if decomposition is None or node.target in self._decomposing or not is_computable:
             return None

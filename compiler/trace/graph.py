@@ -7,7 +7,7 @@ its ends. A forward pass, its backward pass and a recomputation are different sl
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,30 +17,10 @@ import torch
 from kcompile.errors import Line
 from kcompile.trace.private import guard_or_false, statically_known_true, without_torch_function
 from kcompile.trace.symbols import SYMBOLIC, symbols_in
+from kcompile.trees import leaves
+from kcompile.trees import mapped as mapped
 
 Extent = Any  # an int or a torch.SymInt
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """The items of an op's arguments or results, with lists, tuples and dicts opened."""
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()))
-    else:
-        yield value
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to each of its `leaves`."""
-    if isinstance(value, list):
-        return [mapped(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(mapped(function, item) for item in value)
-    if isinstance(value, dict):
-        return {key: mapped(function, item) for key, item in value.items()}
-    return function(value)
 
 
 def contiguous_strides(shape: Sequence[Extent]) -> tuple[Extent, ...]:

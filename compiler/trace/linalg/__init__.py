@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from kcompile import ops as aten
+from kcompile.ops import linalg as kernels
 from kcompile.trace.built import built
 from kcompile.trace.graph import contiguous_strides, same_extents
-from kcompile.trace.linalg import covariance, kernels
+from kcompile.trace.linalg import covariance
 from kcompile.trace.private import guard_or_false
 
 LARGEST = 4

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from xdsl.ir import SSAValue
 
-from kcompile import ops as aten
-from kcompile.dialects import scatter
-from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import TensorType
+from kcompile.ops import sparse as lowerings
 from kcompile.trace import private
 from kcompile.trace.built import built
 from kcompile.trace.recorder import requires_grad
@@ -22,19 +17,8 @@ from kcompile.trace.sparse.structure import as_coo, converted, coo, coordinates
 _COMBINERS = {"sum": "add", "amax": "max", "amin": "min"}
 
 
-def in_ir(b: aten.Builder, layout: str, shape: Sequence[Size], parts: Sequence[aten.Tensor]) -> SSAValue:
-    """The sparse value with these values and indices."""
-    type = TensorType.of(parts[0].dtype, shape, parts[0].type.device, layout=layout)
-    return b.add(scatter.SparseOp.of([part.value for part in parts], type))[0]
-
-
 def layout_name(matrix: Matrix) -> str:
     return str(matrix.layout).removeprefix("torch.")
-
-
-def _spmm(b: aten.Builder, x: aten.Tensor, combiner: str, layout: str, shape: Any, *parts: aten.Tensor) -> aten.Tensor:
-    type = b.tensor_type(x.dtype, (shape[0], x.shape[1]))
-    return aten.Tensor(b.add(scatter.SpmmOp.of(combiner, in_ir(b, layout, shape, parts), x.value, type))[0])
 
 
 def _by_rows(matrix: Matrix, x: Tensor, reduce: str) -> Tensor:
@@ -44,7 +28,7 @@ def _by_rows(matrix: Matrix, x: Tensor, reduce: str) -> Tensor:
         return _by_entries(Matrix(matrix.layout, tuple(shape), values, indices), x, reduce)
 
     args = (x, _COMBINERS[reduce], layout_name(matrix), matrix.shape, matrix.values, *matrix.indices)
-    return built(_spmm, args, x.dtype, (matrix.shape[0], x.size(1)), again)
+    return built(lowerings.spmm, args, x.dtype, (matrix.shape[0], x.size(1)), again)
 
 
 def _by_entries(matrix: Matrix, x: Tensor, reduce: str) -> Tensor:

@@ -12,15 +12,13 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from kcompile import ops as aten
-from kcompile.dialects import host
-from kcompile.dialects.literals import Arguments, Operand
+from kcompile.ops import sparse as lowerings
 from kcompile.trace import recorder
 from kcompile.trace.built import built
 from kcompile.trace.graph import leaves, mapped, same_extents
 from kcompile.trace.sparse import structure
 from kcompile.trace.sparse.matrix import COO, CSC, CSR, Matrix, Sparse
-from kcompile.trace.sparse.products import dots, in_ir, layout_name, spgemm, spmm
+from kcompile.trace.sparse.products import dots, layout_name, spgemm, spmm
 from kcompile.trace.sparse.structure import added_to, as_coo, coalesced, coo, coordinates, settled, transposed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -82,15 +80,8 @@ def _show_devices(name: str, operands: list[Matrix | Tensor]) -> None:
     if len({tensor.device for tensor in tensors}) < 2:
         return
 
-    def whole(b: aten.Builder, first: aten.Tensor, *described: Any) -> aten.Tensor:
-        values = [x.value if isinstance(x, aten.Tensor) else in_ir(b, x[0], x[1], x[2:]) for x in described]
-        arguments = Arguments(tuple(map(Operand, range(len(values)))))
-        return aten.Tensor(
-            b.add(host.CallOp(f"aten.{name.strip('_')}.default", arguments, values, [first.type], True))[0]
-        )
-
     described = [(layout_name(x), x.shape, x.values, *x.indices) if isinstance(x, Matrix) else x for x in operands]
-    built(whole, (tensors[0], *described), tensors[0].dtype, ())
+    built(lowerings.whole, (tensors[0], name, *described), tensors[0].dtype, ())
 
 
 # ---- what a tensor is

@@ -9,16 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from xdsl.dialects.builtin import StringAttr
 
-from kcompile import ops as aten
-from kcompile.dialects import loops
-from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import DType
 from kcompile.errors import BoundsError, message
-from kcompile.nests import build
-from kcompile.nests.runs import Run
-from kcompile.ops.selection import owners
+from kcompile.ops import sparse as lowerings
 from kcompile.trace import private, recorder
 from kcompile.trace.built import built
 from kcompile.trace.sparse.matrix import COO, CSC, CSR, Form, Matrix, Sparse
@@ -61,28 +54,16 @@ def _lines(matrix: Matrix) -> Any:
     return matrix.shape[0 if matrix.layout is CSR else 1]
 
 
-def _bounded(b: aten.Builder, index: aten.Tensor, size: Size) -> aten.Tensor:
-    return b.tabulate(DType.I64, index.shape, lambda at: build.index(build.bound(index.read(at), size)))
-
-
-def _expanded(b: aten.Builder, pointers: aten.Tensor, count: Size) -> aten.Tensor:
-    def start(at: Sequence[Size]) -> Any:
-        run = Run.of_row(pointers.value, at[0], count)
-        return build.apply("min", build.index(run.start), build.index(run.stop))
-
-    return owners(b, b.tabulate(DType.I64, [pointers.shape[0] - 1], start), count)
-
-
 def coordinates(matrix: Matrix) -> list[Tensor]:
     """A row of checked int64 for each sparse dimension."""
 
     def checked(index: Tensor, size: Any) -> Tensor:
-        return built(_bounded, (index, size), torch.int64, [matrix.nnz])
+        return built(lowerings.bounded, (index, size), torch.int64, [matrix.nnz])
 
     if matrix.layout is COO:
         return [checked(index, size) for index, size in zip(matrix.indices[0].unbind(), matrix.shape, strict=False)]
     pointers, plain = matrix.indices
-    lines = built(_expanded, (pointers, matrix.nnz), torch.int64, [matrix.nnz])
+    lines = built(lowerings.expanded, (pointers, matrix.nnz), torch.int64, [matrix.nnz])
     return (
         [lines, checked(plain, matrix.shape[1])] if matrix.layout is CSR else [checked(plain, matrix.shape[0]), lines]
     )
@@ -101,19 +82,13 @@ def coo(shape: Sequence[Any], places: Sequence[Tensor], values: Tensor, is_sorte
     return Matrix(COO, tuple(shape), values, (indices,), is_sorted, is_coalesced)
 
 
-def _counting_order(b: aten.Builder, index: aten.Tensor, size: Size) -> aten.Tensor:
-    types = [b.tensor_type(DType.I64, [length]) for length in (size + 1, index.numel)]
-    group = loops.GroupOp.create(operands=[index.value], result_types=types, properties={"mode": StringAttr("raise")})
-    return aten.Tensor(b.add(group)[1])
-
-
 def _order(places: Sequence[Tensor], shape: Sequence[Any], count: Any) -> Tensor:
     """The permutation that sorts entries by their coordinates: one stable pass for each, from the last."""
     order = torch.arange(count, device=places[0].device)
     for index, size in reversed(list(zip(places, shape, strict=False))):
         index = index.index_select(0, order)
         if is_unbacked(size) or size <= _MOST_COUNTED_KEYS:
-            order = order.index_select(0, built(_counting_order, (index, size), torch.int64, [count]))
+            order = order.index_select(0, built(lowerings.counting_order, (index, size), torch.int64, [count]))
         else:
             order = order.index_select(0, index.argsort(stable=True))
     return order

@@ -11,10 +11,10 @@ from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.nests import build
 from kcompile.nests.scalars import Node
+from kcompile.ops import elimination
 from kcompile.ops.builder import At, Builder, Tensor, common_shape
+from kcompile.ops.elimination import Rows
 from kcompile.ops.formulas import equal, like
-from kcompile.trace.linalg import elimination
-from kcompile.trace.linalg.elimination import Rows
 
 
 def _rows(x: Tensor, batch: At) -> Rows:
