@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from kcompile.python.source import Definition
+from kcompile.kernels.source import Definition
 
 
 def read_after(loop: ast.stmt, definition: Definition) -> list[str]:

@@ -21,11 +21,11 @@ from kcompile.kernels import liveness, paths, values
 from kcompile.kernels.expressions import Evaluator, admitted
 from kcompile.kernels.iterables import Range
 from kcompile.kernels.paths import NOTHING, Conflict, Key, Local, Path, Unset, all_joined
+from kcompile.kernels.source import Definition, definition_of
 from kcompile.kernels.tracing import Lifted, watched
 from kcompile.kernels.values import Construct, Refusal, Scalar, truth
 from kcompile.nests import build
 from kcompile.nests.scalars import FALSE, TRUE, Carried, Node
-from kcompile.python.source import Definition, definition_of
 
 _DEEPEST_CALL = 32
 # How many copies of a statement the constant loops around it may unroll into.
@@ -467,7 +467,7 @@ def _frame_of(function: FunctionType) -> Frame:
             f"the source of {function.__name__} cannot be found, or has changed since it was imported",
             "Define it in a file or a notebook cell.",
         )
-    return Frame(function, code, found[0])
+    return Frame(function, code, found)
 
 
 def _depth(key: Key) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kcompile import api
 from kcompile.errors import CompileError, Line, message
+from kcompile.kernels.source import keep
 from kcompile.kernels.values import Refusal
 from kcompile.passes.pipeline import compiling
 from kcompile.python.session import session
@@ -41,6 +42,9 @@ class Lifted:
     def __init__(self, name: str, options: dict[str, Any], source: Any) -> None:
         """`source` is what the guards must watch: the user's functions."""
         self.__name__, self.options, self.__wrapped__ = name, options, source
+        for function in leaves(source):
+            if isinstance(function, FunctionType):
+                keep(function)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             return self(*args, **kwargs)
