@@ -23,6 +23,7 @@ from kcompile.kernels.statements import Interpreter
 from kcompile.kernels.values import Refusal, Scalar
 from kcompile.nests import build
 from kcompile.nests.scalars import TRUE, Carried, Node, walk
+from kcompile.trace import private
 from kcompile.trace.user_code import user_line
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -298,7 +299,7 @@ class _Statement(Interpreter):
         if form is None:
             largest = self.evaluated(replace(formula, value=subscript.node, combiner="max"))
             size = (largest.clamp(min=-1) + 1).item()
-            torch._check(size >= 0)
+            private.check(size >= 0)
             return Subscript(subscript.node, fits=False), size
         if form.lone_index:
             span = spans[form.lone_index]

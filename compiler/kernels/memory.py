@@ -10,22 +10,28 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from xdsl.ir import SSAValue
 
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import TensorType, type_of
+from kcompile.dialects.types import DType, TensorType, type_of
 from kcompile.kernels import procedures
-from kcompile.kernels.paths import Key
-from kcompile.kernels.values import Construct, Scalar
+from kcompile.kernels.paths import Key, Path
+from kcompile.kernels.values import Construct, Scalar, promoted
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var, bounds_in
 
-if TYPE_CHECKING:
-    from kcompile.kernels.tensors import TensorInterpreter
+
+class Progress(Protocol):
+    """Where the interpreter of a launch has got to."""
+
+    path: Path
+    effects: Node
+    independent: dict[Var, bool]
+    sequential: int
 
 
 @dataclass(eq=False)
@@ -83,6 +89,10 @@ class NeedsHost(Exception):
     """A sequential loop has launches of its own in it, such as a `prange`."""
 
 
+def alike(element: Node, term: Node) -> list[Node]:
+    return promoted(Scalar(element), Scalar(term), at_least=DType.BOOL)[0]
+
+
 def _revealed(coordinate: Size, loops: Sequence[Var]) -> set[Var]:
     """The loop variables whose values the coordinate gives away, as `i * width + j` does both of its own."""
     for loop in loops:
@@ -105,7 +115,7 @@ def _is_apart(first: Element, second: Element) -> bool:
 class Unordered:
     """Raises `Retry` as soon as the order of iterations might matter."""
 
-    def __init__(self, interpreter: TensorInterpreter) -> None:
+    def __init__(self, interpreter: Progress) -> None:
         self.interpreter = interpreter
         self.updates: list[tuple[Buffer | None, str, Update]] = []
         """Each with its buffer and combiner. One without a buffer is a check."""
@@ -131,7 +141,7 @@ class Unordered:
         if self._owner(element):
             self.owned[buffer].add(element)
             if combiner != "set":
-                value = build.apply(combiner, *interpreter.alike(interpreter.path[element].node, value))
+                value = build.apply(combiner, *alike(interpreter.path[element].node, value))
             interpreter.path[element] = Scalar.element(element.stored(value))
             return
         mask = interpreter.path.active & element.inside
@@ -184,7 +194,7 @@ def stored_type(buffer: Buffer) -> TensorType:
 class Ordered:
     """Threads every access through the interpreter's `effects`. Raises `Retry` when it learns of a further need."""
 
-    def __init__(self, interpreter: TensorInterpreter) -> None:
+    def __init__(self, interpreter: Progress) -> None:
         self.interpreter = interpreter
         self.written: list[Buffer] = []
         self.shared: set[Buffer] = set()
@@ -227,7 +237,7 @@ class Ordered:
             raise Retry
         if combiner != "set" and element.buffer not in self.shared:
             self._accumulated.add(element.buffer)
-            value, combiner = build.apply(combiner, *interpreter.alike(self.load(element).node, value)), "set"
+            value, combiner = build.apply(combiner, *alike(self.load(element).node, value)), "set"
         target, coordinates, mask = self._access(element)
         if mask is not FALSE:
             interpreter.effects = procedures.store(

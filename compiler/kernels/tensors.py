@@ -249,10 +249,6 @@ class TensorInterpreter(Interpreter):
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         return self.subscript(self._owner(node.value), self.evaluate(node.slice))
 
-    @staticmethod
-    def alike(element: Node, term: Node) -> list[Node]:
-        return values.promoted(Scalar(element), Scalar(term), at_least=DType.BOOL)[0]
-
     def _write(self, view: View, value: Any, combiner: str) -> None:
         if view.shape:
             raise Refusal(f"{view.buffer.name} needs {view.buffer.type.rank} subscripts: a kernel writes elements")

@@ -17,6 +17,6 @@ from kcompile.ops import (  # noqa: F401 (importing a module enters its ops)
     views,
 )
 from kcompile.ops.builder import Builder, Tensor
-from kcompile.ops.lowering import lower
+from kcompile.ops.lowering import Operator, lower
 
-__all__ = ["Builder", "Tensor", "lower"]
+__all__ = ["Builder", "Operator", "Tensor", "lower"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -17,30 +17,25 @@ from kcompile.dialects.types import DType, TensorType, dtype_of
 from kcompile.nests.scalars import Place, at_line
 from kcompile.ops.builder import Tensor
 from kcompile.ops.table import TABLE, Call, Decline, decline_unless
-from kcompile.trace.private import on_real_tensors, without_transforms
 from kcompile.trees import leaves, mapped
 
 
-def name_of(op: Any) -> str:
-    return str(op.name()).removeprefix("aten::")
+class Operator(NamedTuple):
+    """All that lowering needs to know of an ATen op."""
+
+    name: str
+    """As the table has it."""
+    parameters: list[tuple[str, Any, bool]]
+    """The name and default of each, and whether it can be a number that only the host knows."""
+    is_pointwise: bool
+    function: Callable[..., Any]
+    eagerly: Callable[[], AbstractContextManager[Any]]
+    """The context in which `function` computes on real tensors, even during a trace."""
 
 
-@functools.cache
-def _parameters(op: Any) -> list[tuple[str, Any, bool]]:
-    """The name and default of each parameter, and whether it can be a number that only the host knows."""
-    return [
-        (
-            parameter.name,
-            parameter.default_value,
-            any(kind in str(parameter.type) for kind in ("Tensor", "number", "float")),
-        )
-        for parameter in op._schema.arguments
-    ]
-
-
-def _in_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def _in_order(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     ordered = []
-    for position, (name, default, may_vary) in enumerate(_parameters(op)):
+    for position, (name, default, may_vary) in enumerate(op.parameters):
         argument = args[position] if position < len(args) else kwargs.get(name, default)
         for leaf in leaves(argument):
             decline_unless(not isinstance(leaf, complex) and (may_vary or not isinstance(leaf, SSAValue)))
@@ -52,12 +47,12 @@ def _is_tensor(item: Any) -> bool:
     return isinstance(item, SSAValue) and isinstance(item.type, TensorType)
 
 
-def _probe(call: Call, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def _probe(call: Call, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     extents = [size for item in leaves((args, kwargs)) if _is_tensor(item) for size in item.type.shape]
     if 0 in extents and not all(isinstance(size, int) for size in extents):
         return  # Whether an index into an empty tensor is refused depends on a size that is not known yet.
     # Zero is an index into anything, and one divides anything.
-    fill = torch.ones if torch.Tag.pointwise in op.tags or "div" in call.name else torch.zeros
+    fill = torch.ones if op.is_pointwise or "div" in call.name else torch.zeros
 
     def stand_in(item: Any) -> Any:
         if _is_tensor(item):
@@ -68,8 +63,8 @@ def _probe(call: Call, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return 1 if isinstance(item, Expr) else torch.device("cpu") if isinstance(item, torch.device) else item
 
     try:
-        with on_real_tensors(), without_transforms():
-            op(*mapped(stand_in, args), **mapped(stand_in, dict(kwargs)))
+        with op.eagerly():
+            op.function(*mapped(stand_in, args), **mapped(stand_in, dict(kwargs)))
     except (RuntimeError, IndexError, ValueError, TypeError) as refusal:
         call.refuse(str(refusal).partition("\n")[0])
 
@@ -112,7 +107,7 @@ def _results(call: Call, given: Any, last: Operation | None) -> list[SSAValue | 
 def lower(
     block: Block,
     line: Place,
-    op: Any,
+    op: Operator,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     types: Sequence[Attribute | None],
@@ -123,7 +118,7 @@ def lower(
     Tensors and dynamic numbers are SSA values, and sizes are `Size`s. `types` has an item for each result, None where
     the op gives none; `binds` are the symbols in them that this call defines.
     """
-    entry = TABLE.get(name_of(op))
+    entry = TABLE.get(op.name)
     results: list[Any] = [type for type in types if type is not None]
     if entry is None or not results or not all(isinstance(type, TensorType) for type in results):
         return None
@@ -133,7 +128,7 @@ def lower(
         return None
 
     expected = [type if isinstance(type, TensorType) else None for type in types]
-    call, last = Call(block, line, name_of(op).partition(".")[0], expected, binds), block.last_op
+    call, last = Call(block, line, op.name.partition(".")[0], expected, binds), block.last_op
     try:
         arguments = mapped(lambda item: Tensor(item) if _is_tensor(item) else item, _in_order(op, args, kwargs))
         if entry.probed:

@@ -1,4 +1,4 @@
-"""What sparse tensors need beyond ordinary ops on their parts: the product, checked coordinates, and a counting sort."""
+"""What sparse tensors need beyond ordinary ops on their parts: the product, checked coordinates, a counting sort."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class CallImporter:
         is_uniform = len(_devices((args, kwargs)) | {item.device for item in types if isinstance(item, TensorType)}) < 2
         results: Sequence[Any] | None = None
         if not gives_numbers:
-            results = table.lower(emitter.block, emitter.line, op, args, kwargs, types, binds)
+            results = table.lower(emitter.block, emitter.line, schemas.described(op), args, kwargs, types, binds)
         if results is None and is_uniform and not node.binds:
             results = self._decomposed(node, [item for item in leaves((args, kwargs)) if is_tensor(item)])
         if results is None:

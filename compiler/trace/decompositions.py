@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
-from kcompile.ops.lowering import name_of
+from kcompile.trace import private, schemas
 
 DECOMPOSED = frozenset(
     """
@@ -42,8 +41,8 @@ def _for_each(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) 
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
     """A Python function of tensors that does what the op does, or gives NotImplemented."""
-    name = name_of(op)
+    name = schemas.described(op).name
     if name.startswith("_foreach_"):
         function = _FOR_EACH.get(name.removeprefix("_foreach_").partition(".")[0])
         return functools.partial(_for_each, function) if function else None
-    return decomposition_table.get(op) if name in DECOMPOSED else None
+    return private.decomposition_of(op) if name in DECOMPOSED else None

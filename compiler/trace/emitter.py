@@ -20,6 +20,7 @@ from kcompile.trace.generators import Draw, by_number
 from kcompile.trace.graph import Meta, Value
 from kcompile.trace.recorder import Recorder
 from kcompile.trace.scalars import NUMBER_TYPES, Scalars
+from kcompile.trace.schemas import described
 from kcompile.trace.symbols import SYMBOLIC, kind_of, settled
 
 aten = torch.ops.aten
@@ -89,7 +90,7 @@ class Emitter:
         # A check has since shown its size to equal another, which the types use from there on.
         types = [self.computed_type(value.meta)]
         args = found, list(types[0].shape)
-        results = table.lower(self.block, self.line, aten.view.default, args, {}, types, ())
+        results = table.lower(self.block, self.line, described(aten.view.default), args, {}, types, ())
         return (results or self.call(aten.reshape.default, args, {}, types))[0]  # type: ignore[return-value]
 
     def laid_out(self, value: SSAValue, meta: Meta) -> SSAValue:

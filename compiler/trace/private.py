@@ -212,3 +212,22 @@ def on_real_tensors() -> Iterator[None]:
     """Leaves every mode, so that torch computes as it does outside a trace."""
     with _disable_current_modes(), without_torch_function():
         yield
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """As `on_real_tensors`, and outside `vmap` and `grad` too."""
+    with on_real_tensors(), without_transforms():
+        yield
+
+
+check = torch._check
+has_kernel = torch._C._dispatch_has_kernel
+
+
+def has_cpu_kernel(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+def decomposition_of(op: OpOverload) -> Any:
+    return torch._decomp.decomposition_table.get(op)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from kcompile.ops import Operator
+from kcompile.trace import private
 from kcompile.trace.graph import Node, leaves, mapped
 from kcompile.trace.private import OpOverload, is_composite
 from kcompile.trace.symbols import is_unbacked
@@ -17,6 +19,16 @@ aten = torch.ops.aten
 
 _LIBRARY = torch.library.Library("kcompile_on_copies", "DEF")
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.pow}
+
+
+@cache
+def described(op: OpOverload) -> Operator:
+    """For the table of lowerings."""
+    parameters = [
+        (item.name, item.default_value, any(kind in str(item.type) for kind in ("Tensor", "number", "float")))
+        for item in op._schema.arguments
+    ]
+    return Operator(op.name().removeprefix("aten::"), parameters, torch.Tag.pointwise in op.tags, op, private.eagerly)
 
 
 @cache
@@ -57,7 +69,7 @@ def functional_twin(op: OpOverload) -> OpOverload | None:
             [str(item.type) for item in twin._schema.arguments] == wanted
             and len(twin._schema.returns) == (len(outs) or 1)
             and not twin._schema.is_mutable
-            and torch._C._dispatch_has_kernel(twin.name())
+            and private.has_kernel(twin.name())
             and (is_view_in_place or not is_view(twin))
         ):
             return twin
@@ -94,7 +106,7 @@ def is_random(op: OpOverload) -> bool:
 @cache
 def is_expanded(op: OpOverload) -> bool:
     """Whether autograd would have expanded the op before it got here. In inference mode it does not."""
-    return op.namespace == "aten" and is_composite(op) and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    return op.namespace == "aten" and is_composite(op) and not private.has_cpu_kernel(op)
 
 
 def has_effect(node: Node) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kcompile.trace import private
+
 
 def cov(
     function: Any, input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
@@ -19,11 +21,11 @@ def cov(
         if given is not None:
             if given.dim() > 1 or given.numel() != rows.size(1) or given.is_floating_point() != is_float:
                 raise RuntimeError(f"cov(): {name} needs {'a float' if is_float else 'an integer'} for each column")
-            torch._check((given >= 0).all().item(), lambda name=name: f"cov(): {name} cannot be negative")
+            private.check((given >= 0).all().item(), lambda name=name: f"cov(): {name} cannot be negative")
             weights = weights * given
     total = weights.sum()
     if fweights is not None or aweights is not None:
-        torch._check(total.ne(0).item() if rows.size(1) else True, lambda: "cov(): the weights sum to zero")
+        private.check(total.ne(0).item() if rows.size(1) else True, lambda: "cov(): the weights sum to zero")
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
     centred = rows - (rows * weights).sum(1, keepdim=True) / total
     return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()

@@ -51,7 +51,7 @@ class Sparse(Tensor):
 
     @staticmethod
     def of(matrix: Matrix) -> Sparse:
-        with private.on_real_tensors(), private.without_transforms():
+        with private.eagerly():
             tensor = torch.empty(0, device="cpu").as_subclass(Sparse)
         tensor.matrix = matrix
         return tensor

@@ -79,7 +79,7 @@ def _check_factors(left: Matrix, right: Matrix | Tensor) -> None:
         raise RuntimeError(f"a sparse product takes two matrices, not {ranks[0]} and {ranks[1]} dimensions")
     if left.dtype != right.dtype or left.dtype is torch.bool:
         raise RuntimeError(f"a sparse product needs numbers of one dtype, not {left.dtype} and {right.dtype}")
-    torch._check(
+    private.check(
         left.shape[1] == right.shape[0], lambda: f"sizes {list(left.shape)} and {list(right.shape)} do not multiply"
     )
 

@@ -35,7 +35,7 @@ def check_parts(matrix: Matrix) -> None:
         expected = [(pointers.size(0), _lines(matrix) + 1, "pointers"), (plain.size(0), matrix.nnz, "indices")]
     for found, wanted, what in expected:
         if is_unbacked(found) or is_unbacked(wanted):
-            torch._check(found == wanted)
+            private.check(found == wanted)
         elif found != wanted:
             complaint = f"a sparse tensor has {int(found)} {what} where its sizes need {int(wanted)}"
             raise BoundsError(message(complaint, recorder.active().line()))
