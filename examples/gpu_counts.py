@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmark.workloads import WORKLOADS
 
 import kcompile
-from kcompile.backends.cuda.sim.counters import sector_use
-from kcompile.backends.cuda.sim.driver import SIMULATOR
+from kcompile.backends.cuda.simulator_driver import SIMULATOR
+from kcompile.backends.simulator.counters import sector_use
 
 
 def count(workload, scale):

@@ -8,8 +8,8 @@ from xdsl.passes import ModulePass
 
 from kcompile.backend import Backend, Code
 from kcompile.backends.cpu.code import CpuCode
-from kcompile.backends.cpu.grouping import GroupScatters
 from kcompile.backends.cpu.schedule import ScheduleCpu
+from kcompile.backends.cpu.schedule.grouping import GroupScatters
 from kcompile.host.kernels import Kernel
 
 

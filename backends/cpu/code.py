@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from kcompile.backend import Allocator, Code, Failure, Runner
-from kcompile.backends.cpu import frame, machine, marks, memory, nests, procedures, sorting
+from kcompile.backends.cpu import machine, marks, memory
+from kcompile.backends.cpu.emit import frame, nests, procedures, sorting
 from kcompile.backends.llvm.function import Module
 from kcompile.dialects import loops, sizes
 from kcompile.dialects.procedures import ProcedureOp

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kcompile.backends.cpu.accesses import LARGEST_TABLE, WIDEST_ROW
+from kcompile.backends.cpu.emit.loads import LARGEST_TABLE, WIDEST_ROW
 from kcompile.dialects import loops, scalars
 
 

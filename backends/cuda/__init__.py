@@ -13,8 +13,8 @@ from kcompile.backends.cuda import cupy_driver, mailboxes, ptx, statuses
 from kcompile.backends.cuda.code import CudaCode
 from kcompile.backends.cuda.driver import Driver, DriverError
 from kcompile.backends.cuda.schedule import ScheduleCuda
-from kcompile.backends.cuda.sim import counters
-from kcompile.backends.cuda.sim.driver import SIMULATOR
+from kcompile.backends.cuda.simulator_driver import SIMULATOR
+from kcompile.backends.simulator import counters
 from kcompile.host.kernels import Kernel, device_of
 
 

@@ -14,7 +14,7 @@ from kcompile.backends.cuda import libdevice, ptx
 from kcompile.backends.cuda.attributes import KernelPlan, LoopPlan, Store
 from kcompile.backends.cuda.driver import Driver
 from kcompile.backends.cuda.emit.entry import Entry, Unit
-from kcompile.backends.cuda.emit.nests import NestEmitter
+from kcompile.backends.cuda.emit.loops import NestEmitter
 from kcompile.backends.cuda.emit.procedures import ProcedureEmitter
 from kcompile.backends.cuda.runner import CudaRunner, Entrance, Launchable, Sort
 from kcompile.dialects import loops, sizes

@@ -24,7 +24,7 @@ from kcompile.compare import differences, replicate, tensors
 from kcompile.inspection import STAGES
 from kcompile.options import Options
 
-_DOCTOR = "kcompile.backends.cuda.doctor:main"
+_DOCTOR = "kcompile.cli.doctor:main"
 _EPILOG = """\
 Without --arg, the arguments come from the file's get_inputs(). Without an action, --explain is meant.
 `kcompile doctor` says which targets work on this machine, and how to mend the others."""

@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kcompile
-from kcompile.backends.cuda.sim import parser
-from kcompile.backends.cuda.sim.faults import InvalidPtx
+from kcompile.backends.simulator import parser
+from kcompile.backends.simulator.faults import InvalidPtx
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

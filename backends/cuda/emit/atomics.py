@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kcompile.backends.cuda.attributes import WARP
-from kcompile.backends.cuda.emit.threads import BITS, SHARED, Pointer, Thread, i32
+from kcompile.backends.cuda.emit.intrinsics import BITS, SHARED, Pointer, Thread, i32
 from kcompile.backends.llvm.function import Value, constant, stored
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType

@@ -13,8 +13,8 @@ from xdsl.ir import Operation, SSAValue
 
 from kcompile.backends.cuda import alignment, ptx
 from kcompile.backends.cuda.emit import atomics, interleaving
-from kcompile.backends.cuda.emit.lines import LineTable
-from kcompile.backends.cuda.emit.threads import TRUE, Pointer, Thread
+from kcompile.backends.cuda.emit.intrinsics import TRUE, Pointer, Thread
+from kcompile.backends.cuda.emit.line_table import LineTable
 from kcompile.backends.llvm.function import Module, Value, constant, spell_type
 from kcompile.dialects import scalars, sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol

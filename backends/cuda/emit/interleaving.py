@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-from kcompile.backends.cuda.emit.threads import Pointer, Thread, i32
+from kcompile.backends.cuda.emit.intrinsics import Pointer, Thread, i32
 from kcompile.backends.llvm.function import Value, spell_type, stored
 from kcompile.dialects.types import DType
 

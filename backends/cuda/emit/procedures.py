@@ -5,7 +5,7 @@ from __future__ import annotations
 from xdsl.ir import Operation
 
 from kcompile.backends.cuda.emit import atomics
-from kcompile.backends.cuda.emit.nests import Copy, NestEmitter
+from kcompile.backends.cuda.emit.loops import Copy, NestEmitter
 from kcompile.dialects.procedures import LoadOp, StoreOp
 
 

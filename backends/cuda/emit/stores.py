@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kcompile.backends.cuda.attributes import KernelPlan, Store, copy_dtype
 from kcompile.backends.cuda.emit import atomics
 from kcompile.backends.cuda.emit.entry import Entry, Warp
-from kcompile.backends.cuda.emit.threads import BITS, Pointer, i32
+from kcompile.backends.cuda.emit.intrinsics import BITS, Pointer, i32
 from kcompile.backends.llvm.function import Value, constant
 from kcompile.dialects import primitives
 from kcompile.dialects.sizes import Size

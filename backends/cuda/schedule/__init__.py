@@ -16,8 +16,8 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from kcompile.backends.cuda.schedule import folds, reductions, scatters, teams
+from kcompile.backends.cuda.schedule.cursor import Site
 from kcompile.backends.cuda.schedule.marks import write_marked
-from kcompile.backends.cuda.schedule.site import Site
 from kcompile.dialects import launches, loops
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, type_of

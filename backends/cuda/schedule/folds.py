@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
-from kcompile.backends.cuda.schedule.site import Site, power_of_two
+from kcompile.backends.cuda.schedule.cursor import Site, power_of_two
 from kcompile.dialects import primitives, sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size

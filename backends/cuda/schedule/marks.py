@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation
 
 from kcompile.backends.cuda.attributes import BLOCK, WARP, KernelPlan, LoopPlan, Store
 from kcompile.backends.cuda.schedule import folds, teams, traffic
-from kcompile.backends.cuda.schedule.site import Site
+from kcompile.backends.cuda.schedule.cursor import Site
 from kcompile.dialects import loops, sizes
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var

@@ -7,7 +7,7 @@ import functools
 from xdsl.ir import SSAValue
 
 from kcompile.backends.cuda.schedule import folds, traffic
-from kcompile.backends.cuda.schedule.site import Site
+from kcompile.backends.cuda.schedule.cursor import Site
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 from kcompile.nests import build

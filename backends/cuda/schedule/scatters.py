@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
 from kcompile.backends.cuda.attributes import Store, copy_dtype
-from kcompile.backends.cuda.schedule.site import Site
+from kcompile.backends.cuda.schedule.cursor import Site
 from kcompile.dialects import loops, sizes
 from kcompile.dialects.accesses import ravel, unravel
 from kcompile.dialects.sizes import Size

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.attributes import WARP
 from kcompile.backends.cuda.schedule import folds, traffic
-from kcompile.backends.cuda.schedule.site import ENOUGH_THREADS, Site, power_of_two
+from kcompile.backends.cuda.schedule.cursor import ENOUGH_THREADS, Site, power_of_two
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kcompile.backends.cuda import alignment
-from kcompile.backends.cuda.schedule.site import Site
+from kcompile.backends.cuda.schedule.cursor import Site
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol
 from kcompile.dialects.types import type_of

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from differential import assert_same, check, check_raises
 
 import kcompile
-from kcompile.backends.cpu import machine, nests
+from kcompile.backends.cpu import machine
+from kcompile.backends.cpu.emit import nests
 
 
 def quarters(*shape):

@@ -9,9 +9,9 @@ from xdsl.utils.exceptions import DiagnosticException
 import kcompile
 from kcompile.backends.cuda.driver import DriverError
 from kcompile.backends.cuda.emit.entry import Entry
-from kcompile.backends.cuda.emit.threads import TRUE, Thread
-from kcompile.backends.cuda.sim.driver import SIMULATOR
-from kcompile.backends.cuda.sim.faults import SanitizerError
+from kcompile.backends.cuda.emit.intrinsics import TRUE, Thread
+from kcompile.backends.cuda.simulator_driver import SIMULATOR
+from kcompile.backends.simulator.faults import SanitizerError
 from kcompile.passes import pipeline
 
 

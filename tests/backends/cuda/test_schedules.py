@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from differential import assert_same, check, on_target
 
 import kcompile
-from kcompile.backends.cuda.sim.counters import sector_use
-from kcompile.backends.cuda.sim.driver import SIMULATOR
+from kcompile.backends.cuda.simulator_driver import SIMULATOR
+from kcompile.backends.simulator.counters import sector_use
 from kcompile.dialects import primitives
 
 

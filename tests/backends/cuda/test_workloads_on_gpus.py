@@ -9,7 +9,7 @@ from gpu_counts import assemble, count
 
 import kcompile
 from kcompile.backends.cuda import libdevice, ptx
-from kcompile.backends.cuda.sim.counters import sector_use
+from kcompile.backends.simulator.counters import sector_use
 
 POINTWISE = {"bias_gelu", "rope", "adamw_step", "heat_stencil", "rgb_to_ycbcr"}
 REDUCTIONS = {"rmsnorm_residual", "layernorm", "masked_softmax", "cross_entropy", "kmeans_assign", "column_sums"}

@@ -1,0 +1,194 @@
+"""The shapes in which a nest's loops could run on the processor.
+
+Loops are split where a concatenation or a border changes, short ones are unrolled, and neighbours that walk memory as
+one are merged.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from kcompile.backends.cpu.emit.loads import WIDEST_ROW
+from kcompile.dialects import sizes
+from kcompile.dialects.types import type_of
+from kcompile.nests import splitting, transforms
+from kcompile.nests.nest import Nest, Update
+from kcompile.nests.scalars import TRUE, Fold, Node, Read, Scan, Var, walk
+
+# Loops this short are always unrolled; up to the second length, if that comes out cheaper.
+_SHORT, _SHORTISH = 4, 9
+_LONG = 256
+_MOST_HEADS = 16
+_MOST_UNROLLED_NODES = 1500
+_MOST_JAMMED_NODES = 300
+# A border narrower than a vector stays a mask.
+_THINNEST = 8
+# A loop shorter than this is merged with the one inside it, so that threads get even shares.
+_ENOUGH_TO_SHARE = 256
+
+
+def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
+    """The ways to shape the loops that are worth costing."""
+    _accumulate_flags(nest)
+    transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, _THINNEST))
+    splitting.split_at_masks(nest, _THINNEST)
+    splitting.loosen_masks(nest)
+    transforms.rewrite_folds(nest, transforms.merged_fold)
+    _merge_loops(nest)
+    extents = [loop.extent for update in nest.updates for loop in update.loops]
+    extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]
+    shortish = any(isinstance(extent, int) and _SHORT < extent <= _SHORTISH for extent in extents)
+    ways = [(_SHORT, False), *[(_SHORTISH, False)] * shortish]
+    heads = [loop.extent for update in nest.updates for loop in update.loops[1:-1]]
+    if any(isinstance(extent, int) and extent <= _MOST_HEADS for extent in heads):
+        if any(isinstance(node, Fold) and node.is_ragged for node in nest.nodes()):
+            # First, since the other shapes look good enough, though they walk the indices once for each head.
+            ways.insert(0, (_MOST_HEADS, True))
+    for longest, jams in ways:
+        shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
+        _unroll(shaped, longest, jams)
+        _merge_loops(shaped)
+        _merge_outer_loops(shaped, hints)
+        yield shaped
+    if across := _transposed(nest):
+        shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
+        transforms.unroll_and_jam(shaped, *across)
+        _merge_outer_loops(shaped, hints)
+        yield shaped
+
+
+def _accumulate_flags(nest: Nest) -> None:
+    """Setting flags is an `or`, which unlike an overwriting scatter can run in any order, and on threads."""
+    for result in nest.results:
+        sets_flags = all(update.is_scatter and update.value is TRUE for update in result.updates)
+        if result.combiner == "set" and result.init is not None and result.updates and sets_flags:
+            result.combiner = "max"
+
+
+def _transposed(nest: Nest) -> tuple[Var, int] | None:
+    """An outer loop that a read follows while the innermost jumps, and how much of it fills a cache line.
+
+    With that much unrolled, the read becomes whole lines and a transposition in registers.
+    """
+    updates, nodes = list(nest.updates), nest.nodes()
+    if any(update.is_scatter for update in updates) or any(isinstance(node, Scan | Fold) for node in nodes):
+        return None
+    for update in (update for update in updates if len(update.loops) > 1):
+        for read in walk(*update.roots):
+            if not isinstance(read, Read) or read.operands != (TRUE,) or update.loops[-1] not in read.free:
+                continue
+            offset = type_of(read.tensor).offset(read.coordinates)
+            along = [loop for loop in update.loops if sizes.slope(offset, loop) == 1]
+            factor = min(64 // read.dtype.itemsize, WIDEST_ROW)
+            while factor * len(nodes) > _MOST_JAMMED_NODES:
+                factor //= 2
+            if (
+                along
+                and along[0] is not update.loops[-1]
+                and factor > 1
+                and not sizes.non_negative(factor - 1 - along[0].extent)
+            ):
+                return along[0], factor
+    return None
+
+
+def _unroll(nest: Nest, longest: int, jams: bool) -> None:
+    """With `jams`, the innermost loop stays for the lanes, and the copies of its folds come to share one loop."""
+
+    def fold(node: Fold) -> Node | None:
+        extent, inside = node.variable.extent, walk(node.value)
+        if (
+            not isinstance(extent, int)
+            or extent > (_SHORT if jams else longest)
+            or node.is_ragged
+            or extent * len(inside) > _MOST_UNROLLED_NODES
+        ):
+            return None
+        return None if _repeats_a_long_fold(node.variable, inside) else transforms.unrolled_fold(node)
+
+    transforms.rewrite_folds(nest, fold)
+    nodes = nest.nodes()
+    overwrites = any(
+        update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates
+    )
+    if any(isinstance(node, Scan) for node in nodes) or (jams and overwrites):
+        return
+    # Whether a loop is unrolled depends on the loops alone, so that updates which shared an iteration still do.
+    chosen: dict[tuple[Var, ...], list[Var]] = {}
+    for order in {update.loops for update in nest.updates}:
+        chosen[order], copies = [], 1
+        for loop in reversed(order[1 : -1 if jams else None]):
+            varying = sum(loop in node.free for node in nodes)
+            if isinstance(loop.extent, int) and 0 < loop.extent <= longest and not _repeats_a_long_fold(loop, nodes):
+                if copies * loop.extent <= 32 and copies * loop.extent * varying <= _MOST_UNROLLED_NODES:
+                    copies *= loop.extent
+                    chosen[order].append(loop)
+                    continue
+            if overwrites or longest <= _SHORT:
+                break
+    transforms.unroll_loops(nest, lambda update, loop: loop in chosen[update.loops])
+
+
+def _repeats_a_long_fold(variable: Var, nodes: list[Node]) -> bool:
+    """Whether unrolling would make copies of a long fold that share no memory, and only compete for registers."""
+    for fold in nodes:
+        if isinstance(fold, Fold) and variable in fold.free and not fold.is_ragged:
+            reads = [node for node in walk(fold.value) if isinstance(node, Read) and fold.variable in node.free]
+            steps = [sizes.slope(type_of(read.tensor).offset(read.coordinates), variable) for read in reads]
+            if sizes.non_negative(fold.variable.extent - _LONG) and not {0, 1} & set(steps):
+                return True
+    return False
+
+
+def _neighbours(nest: Nest) -> Iterator[tuple[Var, Var, list[Update]]]:
+    """Pairs of loops, one right inside the other, that every update has both or neither of."""
+    updates = list(nest.updates)
+    for outer, inner in dict.fromkeys(
+        pair for update in updates for pair in zip(update.loops, update.loops[1:], strict=False)
+    ):
+        if inner.extent == 0:
+            continue
+        users = [update for update in updates if outer in update.loops or inner in update.loops]
+        if all((outer, inner) in zip(update.loops, update.loops[1:], strict=False) for update in users):
+            if not any(transforms.scanned(update) & {outer, inner} for update in users):
+                yield outer, inner, users
+
+
+def _stored(nest: Nest, updates: list[Update]) -> list[sizes.Size]:
+    """The offsets that these updates store at."""
+    pairs = ((result, update) for result in nest.results for update in result.updates if update in updates)
+    return [result.type.offset(update.coordinates) for result, update in pairs]
+
+
+def _merge(nest: Nest, outer: Var, inner: Var) -> None:
+    transforms.rewrite_nest(
+        nest, lambda update: [transforms.merged(update, outer, inner) if outer in update.loops else None]
+    )
+
+
+def _merge_loops(nest: Nest) -> None:
+    """Merges loops that appear only as `outer * extent + inner`."""
+    for outer, inner, users in _neighbours(nest):
+        shadows = any(isinstance(node, Fold) and node.variable in (outer, inner) for node in nest.nodes())
+        if not shadows and transforms.walk_as_one(
+            (*_stored(nest, users), *transforms.expressions(users)), outer, inner
+        ):
+            _merge(nest, outer, inner)
+            _merge_loops(nest)
+            return
+
+
+def _merge_outer_loops(nest: Nest, hints: Mapping[str, int]) -> None:
+    if any(result.combiner != "set" for result in nest.results):
+        return
+    for outer, inner, users in _neighbours(nest):
+        is_outermost = all(update.loops[0] is outer and len(update.loops) > 2 for update in users)
+        hoists = any(isinstance(node, Fold) and outer in node.free and inner not in node.free for node in nest.nodes())
+        if is_outermost and not hoists and sizes.estimate(outer.extent, hints) < _ENOUGH_TO_SHARE:
+            has_the_lanes = any(sizes.slope(offset, inner) == 1 for offset in _stored(nest, users))
+            if not has_the_lanes and not any(update.is_scatter for update in users):
+                _merge(nest, outer, inner)
+                _merge_outer_loops(nest, hints)
+                return

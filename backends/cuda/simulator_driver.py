@@ -1,0 +1,73 @@
+"""The driver layer for the simulator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kcompile.backends.cuda.driver import Argument, Launcher
+from kcompile.backends.simulator import instructions, machine, memory
+from kcompile.backends.simulator.counters import Counters
+from kcompile.backends.simulator.faults import InvalidPtx
+from kcompile.errors import LaunchError, message
+
+_load = functools.lru_cache(256)(instructions.load)
+
+
+class SimulatorDriver:
+    """A small GPU whose memory is the host's, and whose launches finish before they return."""
+
+    def __init__(self) -> None:
+        self.seed = 0  # decides the order of atomics
+        self.counted: list[Counters] | None = None
+        self.lock = threading.Lock()  # two launches that share a tensor must not interleave
+
+    def multiprocessors(self, device: torch.device) -> int:
+        """Few, so that inputs of a test's size make blocks go round their loops."""
+        return 4
+
+    def load(self, ptx: str, name: str, device: torch.device) -> Launcher:
+        try:
+            return functools.partial(self.launch, _load(ptx)[name])
+        except InvalidPtx as error:
+            raise LaunchError(message(f"cannot load kernel {name}", None, [str(error)])) from None
+
+    def launch(self, kernel: instructions.Kernel, blocks: int, threads: int, arguments: Sequence[Argument]) -> None:
+        counters = None
+        if self.counted is not None:
+            counters = Counters(kernel.name, blocks, threads)
+            self.counted.append(counters)
+        with self.lock:
+            machine.launch(kernel, (blocks,), (threads,), arguments, counters=counters, seed=self.seed)
+
+    def fresh(self, tensor: torch.Tensor) -> torch.Tensor:
+        memory.mark_uninitialised(tensor)
+        return tensor
+
+    def mailbox(self, words: int) -> torch.Tensor:
+        return torch.zeros(words, dtype=torch.int64, device="cpu")
+
+    def wait(self, device: torch.device, every_stream: bool = False) -> None:
+        pass
+
+    def take_error(self) -> int:
+        return 0
+
+    def capturing(self) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[list[Counters]]:
+        """Gives a list that gains the counters of each launch. Counting about doubles the time of a launch."""
+        previous, self.counted = self.counted, []
+        try:
+            yield self.counted
+        finally:
+            self.counted = previous
+
+
+SIMULATOR = SimulatorDriver()
