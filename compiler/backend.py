@@ -10,7 +10,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 
@@ -159,3 +159,10 @@ def find(name: str, arch: str | None = None, checks: str = "call") -> Backend:
 def check_pending() -> None:
     for backend in list(_registered.values()):
         backend.check_pending()
+
+
+def __getattr__(name: str) -> Any:
+    """`Kernel` needs xDSL, which `import kcompile` should not wait for."""
+    if name != "Kernel":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("kcompile.host.kernels").Kernel

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntAttr, StringAttr, UnitAttr, i1, i64
-from xdsl.ir import Attribute, Block, Dialect, Region, SSAValue
+from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -126,6 +126,13 @@ class FuncOp(IRDLOperation):
         op = cls(name, body.detach_block(0), [name for _, name in arguments], hints)
         op.attributes = attributes
         return op
+
+
+def hints_around(op: Operation) -> dict[str, int]:
+    function: Operation | None = op
+    while function is not None and not isinstance(function, FuncOp):
+        function = function.parent_op()
+    return {} if function is None else function.hints
 
 
 class _TerminatorOp(IRDLOperation):

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from xdsl.passes import ModulePass
 
-from kcompile.backend import Backend, Code
+from kcompile.backend import Backend, Code, Kernel
 from kcompile.backends.cpu.code import CpuCode
 from kcompile.backends.cpu.schedule import ScheduleCpu
 from kcompile.backends.cpu.schedule.grouping import GroupScatters
-from kcompile.host.kernels import Kernel
 
 
 class CpuBackend(Backend):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kcompile.backend import Allocator, Code, Failure, Runner
+from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
 from kcompile.backends.cpu import machine, marks, memory
 from kcompile.backends.cpu.emit import frame, nests, procedures, sorting
 from kcompile.backends.llvm.function import Module
@@ -18,7 +18,6 @@ from kcompile.dialects import loops, sizes
 from kcompile.dialects.procedures import ProcedureOp
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import dtype_of
-from kcompile.host.kernels import Kernel
 
 # For each kind of kernel: what emits it, and what gives its scratch bytes for each thread and the threads without any.
 _KINDS: dict[type, tuple[Any, Callable[[Any], tuple[Size, int]]]] = {

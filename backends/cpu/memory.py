@@ -37,7 +37,7 @@ def _advise_huge_pages(address: int, size: int) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
-class _Block:
+class _Allocation:
     def __init__(self, storage: torch.UntypedStorage, used_at: int) -> None:
         self.storage = storage
         self.address, self.size = storage.data_ptr(), storage.nbytes()
@@ -59,7 +59,7 @@ class _Pool:
         self.clear()
 
     def clear(self) -> None:
-        self.blocks: list[_Block] = []
+        self.blocks: list[_Allocation] = []
         """The least recently used first."""
         self.requests = 0
         self.sizes: collections.deque[int] = collections.deque(maxlen=_PATIENCE)
@@ -94,7 +94,7 @@ class _Pool:
         _advise_huge_pages(tensor.data_ptr(), size)
         # A size that has not come before may not come again, and its block should go when its tensor does.
         if size <= _POOL_BYTES and size in self.sizes:
-            blocks.append(_Block(tensor.untyped_storage(), self.requests))
+            blocks.append(_Allocation(tensor.untyped_storage(), self.requests))
         self.sizes.append(size)
         return tensor
 

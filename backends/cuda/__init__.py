@@ -8,14 +8,13 @@ from typing import ClassVar
 import torch
 from xdsl.passes import ModulePass
 
-from kcompile.backend import Backend, Code
+from kcompile.backend import Backend, Code, Kernel
 from kcompile.backends.cuda import cupy_driver, mailboxes, ptx, statuses
 from kcompile.backends.cuda.code import CudaCode
 from kcompile.backends.cuda.driver import Driver, DriverError
 from kcompile.backends.cuda.schedule import ScheduleCuda
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
 from kcompile.backends.simulator import counters
-from kcompile.host.kernels import Kernel, device_of
 
 
 class CudaBackend(Backend):
@@ -37,7 +36,7 @@ class CudaBackend(Backend):
 
     def default_arch(self, kernels: Sequence[Kernel]) -> str:
         """The device's, if there is one. Emitting PTX needs neither a device nor CuPy."""
-        device = torch.device(device_of(kernels[0].op) if kernels else "cuda")
+        device = torch.device(kernels[0].device if kernels else "cuda")
         if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
             return ptx.DEFAULT_ARCH
         return "sm_{}{}".format(*torch.cuda.get_device_capability(device))

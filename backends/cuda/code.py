@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from kcompile.backend import Code, Runner
+from kcompile.backend import Code, Kernel, Runner
 from kcompile.backends.cuda import libdevice, ptx
 from kcompile.backends.cuda.attributes import KernelPlan, LoopPlan, Store
 from kcompile.backends.cuda.driver import Driver
@@ -21,7 +21,7 @@ from kcompile.dialects import loops, sizes
 from kcompile.dialects.procedures import ProcedureOp
 from kcompile.dialects.sizes import Atom, Size, Symbol
 from kcompile.dialects.types import type_of
-from kcompile.host.kernels import Kernel, source_line
+from kcompile.host.kernels import source_line
 
 _THREADS_ON_A_MULTIPROCESSOR = 2048
 

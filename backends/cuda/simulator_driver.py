@@ -12,8 +12,8 @@ import torch
 from kcompile.backends.cuda.driver import Argument, Launcher
 from kcompile.backends.simulator import instructions, machine, memory
 from kcompile.backends.simulator.counters import Counters
-from kcompile.backends.simulator.faults import InvalidPtx
-from kcompile.errors import LaunchError, message
+from kcompile.backends.simulator.faults import InvalidPtx, SanitizerError
+from kcompile.errors import LaunchError, Line, message
 
 _load = functools.lru_cache(256)(instructions.load)
 
@@ -41,8 +41,11 @@ class SimulatorDriver:
         if self.counted is not None:
             counters = Counters(kernel.name, blocks, threads)
             self.counted.append(counters)
-        with self.lock:
-            machine.launch(kernel, (blocks,), (threads,), arguments, counters=counters, seed=self.seed)
+        try:
+            with self.lock:
+                machine.launch(kernel, (blocks,), (threads,), arguments, counters=counters, seed=self.seed)
+        except SanitizerError as error:
+            raise LaunchError(message(error.what, error.line and Line(*error.line), error.details)) from None
 
     def fresh(self, tensor: torch.Tensor) -> torch.Tensor:
         memory.mark_uninitialised(tensor)

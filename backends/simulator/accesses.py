@@ -18,7 +18,7 @@ _SCOPES = ("cta", "gpu", "sys")
 _ORDERINGS = ("relaxed", "acquire", "release", "acq_rel")
 
 
-class _Site:
+class _MemoryInstruction:
     """The address of one memory instruction: resolves it, checks it, and records it for races and counters."""
 
     def __init__(self, decoder: Decoder, address: Operand, kind: Kind, count: int = 1) -> None:
@@ -111,7 +111,9 @@ def _load(decoder: Decoder) -> Step:
         return _parameter(decoder)
     decoder.take("nc", "ca", "cg", "cs")
     writers = [decoder.writer(operand, decoder.type) for operand in parts(decoder.operands[0])]
-    site = _Site(decoder, decoder.operands[1], Kind.ATOMIC_READ if _is_atomic(decoder) else Kind.READ, len(writers))
+    site = _MemoryInstruction(
+        decoder, decoder.operands[1], Kind.ATOMIC_READ if _is_atomic(decoder) else Kind.READ, len(writers)
+    )
 
     def step(frame: Frame) -> None:
         values = np.empty((site.count, len(frame.lanes)), site.dtype)
@@ -129,7 +131,9 @@ def _store(decoder: Decoder) -> Step:
     decoder.take("wb", "cg", "cs")
     bits = TYPES[decoder.type].itemsize * 8
     readers = [decoder.reader(operand, decoder.type) for operand in parts(decoder.operands[1])]
-    site = _Site(decoder, decoder.operands[0], Kind.ATOMIC_WRITE if _is_atomic(decoder) else Kind.WRITE, len(readers))
+    site = _MemoryInstruction(
+        decoder, decoder.operands[0], Kind.ATOMIC_WRITE if _is_atomic(decoder) else Kind.WRITE, len(readers)
+    )
     flags = int.from_bytes(b"\1" * (bits // 8), "little")
 
     def step(frame: Frame) -> None:
@@ -181,7 +185,9 @@ def _compare_and_swap(memory: Array, index: Array, expected: Array, values: Arra
     return found
 
 
-def _require_neighbours_kept(site: _Site, window: Window, offsets: Array, before: Array, after: Array) -> None:
+def _require_neighbours_kept(
+    site: _MemoryInstruction, window: Window, offsets: Array, before: Array, after: Array
+) -> None:
     """For a word-wide atomic on narrower elements."""
     changed = (before ^ after).view("u1").reshape(len(offsets), -1) != 0
     if (changed & ~owned_bytes(window, offsets - window.start, site.width)).any():
@@ -195,7 +201,7 @@ def _atomic(decoder: Decoder) -> Step:
     if not operation:
         raise decoder.unknown()
     target, address, *sources = decoder.operands if decoder.name == "atom" else (Symbol("_"), *decoder.operands)
-    site = _Site(decoder, address, Kind.ATOMIC_WRITE)
+    site = _MemoryInstruction(decoder, address, Kind.ATOMIC_WRITE)
     write, readers = decoder.writer(target, type_), [decoder.reader(operand, type_) for operand in sources]
     update = floats.in_format(_UPDATES[operation], type_) if type_ in floats.FORMATS else _UPDATES.get(operation)
     blind = isinstance(update, np.ufunc) and not (isinstance(target, Register) and target.name in decoder.used)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from kcompile.errors import LaunchError
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+
+class SourceLine(NamedTuple):
+    """What a `.loc` directive names."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.number}"
 
 
 class InvalidPtx(Exception):
     """The text is malformed, or uses something that the simulator does not know."""
 
 
-class SanitizerError(LaunchError):
-    """A kernel did something that is undefined on a GPU. `kind` is a short name for what."""
+class SanitizerError(Exception):
+    """A kernel did something that is undefined on a GPU."""
 
-    def __init__(self, text: str, kind: str = "") -> None:
-        super().__init__(text)
-        self.kind = kind
+    def __init__(self, what: str, line: SourceLine | None, details: Sequence[str]) -> None:
+        super().__init__("\n  ".join([what, *([str(line)] if line else []), *details]))
+        self.what, self.line, self.details = what, line, details
 
 
 class Fault(Exception):

@@ -17,7 +17,6 @@ from kcompile.backends.simulator.memory import Buffer, Memory
 from kcompile.backends.simulator.parser import Instruction
 from kcompile.backends.simulator.races import Access, find_race
 from kcompile.backends.simulator.registers import SPECIAL, UNSIGNED, Array, Frame
-from kcompile.errors import message
 
 Argument: TypeAlias = torch.Tensor | int | float | bytes
 Dimensions: TypeAlias = tuple[int, int, int]
@@ -71,7 +70,7 @@ class Launch:
     def error(self, kind: str, instruction: Instruction | None, *details: str) -> SanitizerError:
         line = instruction.line if instruction else None
         quoted = [f"PTX: {' '.join(instruction.text.split())}"] if instruction else []
-        return SanitizerError(message(f"{kind} in kernel {self.kernel.name}", line, [*details, *quoted]), kind)
+        return SanitizerError(f"{kind} in kernel {self.kernel.name}", line, [*details, *quoted])
 
     def who(self, thread: int) -> str:
         return f"thread {thread % self.block_size} of block {thread // self.block_size}"

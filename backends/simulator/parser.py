@@ -7,8 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from kcompile.backends.simulator.faults import InvalidPtx
-from kcompile.errors import Line
+from kcompile.backends.simulator.faults import InvalidPtx, SourceLine
 
 
 class Register(NamedTuple):
@@ -45,7 +44,7 @@ class Instruction(NamedTuple):
     opcode: str  # with its modifiers: "ld.global.f32"
     operands: tuple[Operand, ...]
     guard: Operand | None = None
-    line: Line | None = None
+    line: SourceLine | None = None
     text: str = ""
 
 
@@ -152,7 +151,7 @@ class _BodyParser:
         self.module, self.function, self.files = module, function, files
         self.scopes: list[dict[str, int]] = [{}]  # register name, or prefix of a numbered family -> bits
         self.known: dict[str, Operand] = {}  # operands already parsed, which halves the time
-        self.line: Line | None = None
+        self.line: SourceLine | None = None
 
     def parse(self, text: str, at: int) -> int:
         """Reads up to the function's closing brace, and returns the position after it."""
@@ -171,7 +170,7 @@ class _BodyParser:
                 if site := re.search(r"inlined_at\s+(\d+)\s+(\d+)", inlining):
                     file, number = site.groups()
                 if int(number):  # line 0 marks code that an optimisation made from several lines
-                    self.line = Line(self.files.get(int(file), "<unknown>"), int(number))
+                    self.line = SourceLine(self.files.get(int(file), "<unknown>"), int(number))
             elif label:
                 self.function.body.append(Symbol(label))
             elif brace == "{":

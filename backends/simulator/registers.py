@@ -8,16 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kcompile.backends.simulator.faults import Fault, InvalidPtx
 from kcompile.backends.simulator.parser import Group, Instruction, Not, Operand, Register, Symbol
-
-if TYPE_CHECKING:
-    from kcompile.backends.simulator.machine import Wave
 
 Array: TypeAlias = NDArray[Any]
 
@@ -41,8 +38,8 @@ TYPES: dict[str, np.dtype] = {
 class Frame(dict[str, Array]):
     """The registers of the threads that run together, fetched from the wave's as they are first needed."""
 
-    def __init__(self, wave: Wave, lanes: Array) -> None:
-        self.wave = wave
+    def __init__(self, wave: Any, lanes: Array) -> None:
+        self.wave = wave  # a `machine.Wave`, which is built on this module
         self.lanes = lanes  # the threads' numbers within the wave, ascending
         self.whole = len(lanes) == wave.size
 

@@ -1,1 +1,1 @@
-"""The host program: from `host` ops to one flat Python function, and what that function needs when it runs."""
+"""The part of the backend contract that describes a launch. It is public as `kcompile.backend.Kernel`."""

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import operator
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from xdsl.ir import SSAValue
 
@@ -26,90 +22,27 @@ from kcompile.nests.scalars import (
     Final,
     Fold,
     HostNumber,
-    Index,
     Node,
-    NonNegative,
     Read,
     Scan,
     Var,
     While,
+    apply,
+    as_size,
     bounds_in,
+    constant,
+    index,
+    non_negative,
 )
-
-_FOLDABLE: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
-    },
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-}
-_ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-# Index arithmetic is reasoned about as exact, so it takes only coefficients that leave 64 bits far from overflow.
-_LARGEST_COEFFICIENT = 1 << 24
-
-
-def _round(value: float, dtype: DType) -> float:
-    if dtype is DType.F64 or not math.isfinite(value):
-        return value
-    try:
-        (value,) = struct.unpack("f", struct.pack("f", value))
-        if dtype is DType.F16:
-            (value,) = struct.unpack("e", struct.pack("e", value))
-    except OverflowError:
-        return math.copysign(math.inf, value)
-    if dtype is DType.BF16:
-        (bits,) = struct.unpack("I", struct.pack("f", value))
-        (value,) = struct.unpack("f", struct.pack("I", (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000))
-    return value
-
-
-def constant(value: Number, dtype: DType) -> Constant:
-    """`value` in `dtype`: floats round, integers wrap."""
-    if dtype is DType.BOOL:
-        value = bool(value)
-    elif dtype.is_float:
-        value = _round(float(value), dtype)
-    else:
-        low, high = dtype.limits
-        value = int((int(value) - low) % (high - low + 1) + low)
-    # The spelling tells -0.0 from 0.0, which compare equal.
-    return Constant.interned(dtype, (), value=math.nan if value != value else value, spelling=repr(value))
 
 
 def host_number(value: SSAValue) -> Node:
     return HostNumber.interned(dtype_of(value), (), value=value)
 
 
-def index(size: Size) -> Node:
-    """A size expression as an i64."""
-    if isinstance(size, int):
-        return constant(size, DType.I64)
-    return Index.interned(DType.I64, bounds_in(size), size=size)
-
-
-def non_negative(size: Size) -> Node:
-    """Whether `size >= 0`."""
-    if sizes.non_negative(size):
-        return TRUE
-    if sizes.non_negative(-size - 1):
-        return FALSE
-    return NonNegative.interned(DType.BOOL, bounds_in(size), size=size)
-
-
 def in_range(at: Size, limit: Size) -> Node:
     """Whether `0 <= at < limit`: the mask that makes a read at `at` safe."""
     return non_negative(at) & non_negative(limit - 1 - at)
-
-
-def as_size(node: Node) -> Size | None:
-    """The size expression that `node` is the value of, if it is one."""
-    if isinstance(node, Index):
-        return node.size
-    if isinstance(node, Constant) and node.dtype is DType.I64:
-        return int(node.value)
-    return None
 
 
 def read(tensor: SSAValue, coordinates: Sequence[Size], mask: Node = TRUE) -> Node:
@@ -200,86 +133,3 @@ def cast(value: Node, dtype: DType) -> Node:
 
 def bitcast(value: Node, dtype: DType) -> Node:
     return value if value.dtype is dtype else Apply.interned(dtype, (value,), function="bitcast")
-
-
-def apply(function: str, *operands: Node | Number) -> Node:
-    """One of `primitives.PRIMITIVES` other than the casts. Python numbers take the dtype of the nodes beside them."""
-    dtype = next(operand.dtype for operand in reversed(operands) if isinstance(operand, Node))
-    nodes = tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
-    if dtype is DType.BOOL:
-        function = _ON_BOOL.get(function, function)
-    result = DType.BOOL if primitives.PRIMITIVES[function].compares else dtype
-    complaint = primitives.complaint(function, [node.dtype for node in nodes], result)
-    assert complaint is None, complaint
-    if function in _FOLDABLE and all(isinstance(node, Constant) for node in nodes):
-        return constant(_FOLDABLE[function](*(node.value for node in nodes if isinstance(node, Constant))), result)
-    simpler = _simplify_select(*nodes) if function == "select" else _simplify(function, dtype, *nodes)
-    return simpler or Apply.interned(result, nodes, function=function)
-
-
-def _simplify_select(condition: Node, *choices: Node) -> Node | None:
-    then, otherwise = choices
-    if isinstance(condition, Constant):
-        return then if condition.value else otherwise
-    return then if then is otherwise else None
-
-
-def _is(node: Node, value: Number) -> bool:
-    return isinstance(node, Constant) and node.value == value
-
-
-def _simplify(function: str, dtype: DType, left: Node, *others: Node) -> Node | None:
-    if not others:
-        return _negate(left) if function == "not" and dtype is DType.BOOL else None
-    right = others[0]
-    if dtype is DType.BOOL and function in ("and", "or"):
-        neutral, absorbing = (TRUE, FALSE) if function == "and" else (FALSE, TRUE)
-        if absorbing in (left, right):
-            return absorbing
-        return right if left in (neutral, right) else left if right is neutral else None
-    if dtype is DType.I64 and (on_sizes := _simplify_sizes(function, as_size(left), as_size(right))):
-        return on_sizes
-    if function in ("mul", "div", "floordiv", "truncdiv") and _is(right, 1):
-        return left
-    if function == "mul" and _is(left, 1):
-        return right
-    if not dtype.is_float:
-        if function in ("add", "sub") and _is(right, 0):
-            return left
-        if function == "add" and _is(left, 0):
-            return right
-    elif function == "div" and isinstance(right, Constant):
-        fraction, exponent = math.frexp(right.value)
-        if abs(fraction) == 0.5 and abs(exponent) < 100:
-            return left * (1 / right.value)
-    return None
-
-
-def _negate(value: Node) -> Node | None:
-    if isinstance(value, Constant):
-        return FALSE if value.value else TRUE
-    if isinstance(value, NonNegative):
-        return non_negative(-value.size - 1)
-    return value.operands[0] if isinstance(value, Apply) and value.function == "not" else None
-
-
-def _simplify_sizes(function: str, left: Size | None, right: Size | None) -> Node | None:
-    """Keeps arithmetic on loop variables symbolic, so that bounds can be proven and loops split."""
-    if left is None or right is None:
-        return None
-    if any(abs(value) > _LARGEST_COEFFICIENT for size in (left, right) for value in sizes.terms(size).values()):
-        return None
-    margins = {"ge": left - right, "gt": left - right - 1, "le": right - left, "lt": right - left - 1}
-    if function in margins:
-        return non_negative(margins[function])
-    if function in ("eq", "ne"):
-        equal = non_negative(left - right) & non_negative(right - left)
-        return equal if function == "eq" else ~equal
-    if function in ("add", "sub"):
-        return index(left + right if function == "add" else left - right)
-    if function == "mul" and (isinstance(left, int) or isinstance(right, int)):
-        product = left * right
-        return index(product) if max(map(abs, sizes.terms(product).values())) <= _LARGEST_COEFFICIENT else None
-    if function in ("floordiv", "mod") and isinstance(right, int) and right > 0:
-        return index(left // right if function == "floordiv" else left % right)
-    return None

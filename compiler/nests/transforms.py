@@ -7,14 +7,15 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from kcompile.dialects import sizes
+from kcompile.dialects import launches, sizes
 from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import type_of
+from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
 from kcompile.nests.scalars import (
     FALSE,
+    TRUE,
     Final,
     Fold,
     Node,
@@ -239,3 +240,21 @@ def unrolled_fold(fold: Fold) -> Node | None:
     assert total is not None
     # A sum starts from +0.0, which a sum of negative zeros must show.
     return total + 0.0 if fold.combiner == "add" and fold.dtype.is_float else total
+
+
+def as_view(update: Update, type: TensorType) -> launches.ViewOp | None:
+    """The map as a view of the tensor that it reads, if strides can say what it does."""
+    if not isinstance(read := update.value, Read) or read.operands != (TRUE,):
+        return None
+    offset = type_of(read.tensor).offset(read.coordinates)
+    strides = [
+        sizes.slope(offset, at) if isinstance(at, sizes.Atom) else stride
+        for at, stride in zip(update.coordinates, type.strides, strict=True)
+    ]
+    known = [
+        stride for stride in strides if stride is not None and not sizes.free(stride) and sizes.non_negative(stride)
+    ]
+    if len(known) < len(strides):
+        return None
+    start = Rewrite(dict.fromkeys(update.loops, 0)).size(offset)
+    return launches.ViewOp(read.tensor, start, TensorType.of(type.dtype, type.shape, type.device, known))

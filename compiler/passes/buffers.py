@@ -23,9 +23,9 @@ from xdsl.rewriter import Rewriter
 
 from kcompile.dialects import host, launches, loops, scalars, sizes
 from kcompile.dialects.literals import Arguments, Operand
+from kcompile.dialects.queries import captured
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import TensorType, type_of
-from kcompile.host.kernels import captured
 from kcompile.nests import nest
 from kcompile.nests.scalars import at_line
 from kcompile.nests.writer import write_nest

@@ -15,9 +15,9 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from kcompile.dialects import host, launches, loops, sizes
-from kcompile.dialects.types import TensorType, type_of
-from kcompile.host.kernels import nests_in
+from kcompile.dialects import host, loops
+from kcompile.dialects.queries import nests_in
+from kcompile.dialects.types import type_of
 from kcompile.nests import patches, transforms
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.reader import read_nest
@@ -98,7 +98,7 @@ def _keep_as_view(value: SSAValue, update: Update, maps: set[SSAValue]) -> None:
     if not users:
         Rewriter.erase_op(op)
         return
-    view = as_view(update, type_of(value))
+    view = transforms.as_view(update, type_of(value))
     if view is None:
         return
     if not all(isinstance(user, host.CallOp | host.ItemOp | loops.GroupOp) for user in users):
@@ -109,21 +109,3 @@ def _keep_as_view(value: SSAValue, update: Update, maps: set[SSAValue]) -> None:
             return
     view.location = op.location
     Rewriter.replace_op(op, view)
-
-
-def as_view(update: Update, type: TensorType) -> launches.ViewOp | None:
-    """The map as a view of the tensor that it reads, if strides can say what it does."""
-    if not isinstance(read := update.value, Read) or read.operands != (TRUE,):
-        return None
-    offset = type_of(read.tensor).offset(read.coordinates)
-    strides = [
-        sizes.slope(offset, at) if isinstance(at, sizes.Atom) else stride
-        for at, stride in zip(update.coordinates, type.strides, strict=True)
-    ]
-    known = [
-        stride for stride in strides if stride is not None and not sizes.free(stride) and sizes.non_negative(stride)
-    ]
-    if len(known) < len(strides):
-        return None
-    start = Rewrite(dict.fromkeys(update.loops, 0)).size(offset)
-    return launches.ViewOp(read.tensor, start, TensorType.of(type.dtype, type.shape, type.device, known))

@@ -20,7 +20,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
 from kcompile.dialects import host, launches
-from kcompile.host.kernels import raises
+from kcompile.dialects.queries import raises
 
 _CHECKED = launches.LaunchOp | host.CallOp
 

@@ -37,7 +37,7 @@ _FEW_UPDATES = 16
 
 
 @dataclass(frozen=True)
-class _Site:
+class _Cursor:
     """Where the nests of one op go."""
 
     op: Operation
@@ -87,7 +87,7 @@ def _scalar(op: Operation, operands: list[Node]) -> Node:
     return build.check(value, holds, op.error.data, op.message.data, first, second)
 
 
-def _map(op: tensor.MapOp, site: _Site) -> Result:
+def _map(op: tensor.MapOp, cursor: _Cursor) -> Result:
     def element(at: Sequence[Size]) -> Node:
         block = op.body.block
         reads = (build.read(operand, broadcast(at, type_of(operand).shape)) for operand in op.operands)
@@ -101,11 +101,11 @@ def _map(op: tensor.MapOp, site: _Site) -> Result:
     return tabulate(op.type, element)
 
 
-def _iota(op: tensor.IotaOp, site: _Site) -> Result:
+def _iota(op: tensor.IotaOp, cursor: _Cursor) -> Result:
     return tabulate(op.type, lambda at: build.index(at[op.dimension.data]))
 
 
-def _view(op: tensor.ViewOp, site: _Site) -> Result:
+def _view(op: tensor.ViewOp, cursor: _Cursor) -> Result:
     def element(at: Sequence[Size]) -> Node:
         coordinates = _coordinates(op.access, at)
         if op.fill is None:
@@ -126,12 +126,12 @@ def _reshaped(at: Sequence[Size], shape: Sequence[Size], source: Sequence[Size])
     return unravel(ravel(at, shape), source)
 
 
-def _reshape(op: tensor.ReshapeOp, site: _Site) -> Result:
+def _reshape(op: tensor.ReshapeOp, cursor: _Cursor) -> Result:
     source = type_of(op.source).shape
     return tabulate(op.type, lambda at: build.read(op.source, _reshaped(at, op.type.shape, source)))
 
 
-def _concat(op: tensor.ConcatOp, site: _Site) -> Result:
+def _concat(op: tensor.ConcatOp, cursor: _Cursor) -> Result:
     along = op.dimension.data
 
     def element(at: Sequence[Size]) -> Node:
@@ -151,9 +151,9 @@ def _concat(op: tensor.ConcatOp, site: _Site) -> Result:
     return tabulate(op.type, element)
 
 
-def _insert(op: tensor.InsertOp, site: _Site) -> Result:
+def _insert(op: tensor.InsertOp, cursor: _Cursor) -> Result:
     piece, slices = type_of(op.piece), list(zip(op.starts.data, op.steps.data, strict=True))
-    if 2 * site.estimate(piece.numel) < site.estimate(op.type.numel):
+    if 2 * cursor.estimate(piece.numel) < cursor.estimate(op.type.numel):
         region = variables(piece.shape)
         places = tuple(start + variable * step for variable, (start, step) in zip(region, slices, strict=True))
         updates = [Update(region, places, build.read(op.piece, region))] if piece.numel != 0 else []
@@ -171,10 +171,10 @@ def _insert(op: tensor.InsertOp, site: _Site) -> Result:
     return tabulate(op.type, element)
 
 
-def _reduce(op: tensor.ReduceOp, site: _Site) -> Result:
+def _reduce(op: tensor.ReduceOp, cursor: _Cursor) -> Result:
     source, dtype = type_of(op.source), op.type.dtype
     folded = {dimension: Var(source.shape[dimension]) for dimension in op.dimensions}
-    innermost_first = sorted(folded, key=lambda dimension: (site.estimate(source.strides[dimension]), -dimension))
+    innermost_first = sorted(folded, key=lambda dimension: (cursor.estimate(source.strides[dimension]), -dimension))
 
     def element(at: Sequence[Size]) -> Node:
         kept = iter(at if len(at) < source.rank else (v for dimension, v in enumerate(at) if dimension not in folded))
@@ -188,7 +188,7 @@ def _reduce(op: tensor.ReduceOp, site: _Site) -> Result:
 
 
 def _running(
-    site: _Site, combiner: str, element: Callable[[Sequence[Size]], Node], type: TensorType, along: int
+    cursor: _Cursor, combiner: str, element: Callable[[Sequence[Size]], Node], type: TensorType, along: int
 ) -> Result:
     """The scan of `element`. A long one scans the totals of its chunks first, so that chunks can run in parallel."""
     length, rows = type.shape[along], variables(type.shape[:along] + type.shape[along + 1 :])
@@ -196,7 +196,7 @@ def _running(
     def place(position: Size) -> tuple[Size, ...]:
         return (*rows[:along], position, *rows[along:])
 
-    if site.estimate(length) < _LONG_SCAN or site.estimate(type.numel) >= _FEW_ROWS * site.estimate(length):
+    if cursor.estimate(length) < _LONG_SCAN or cursor.estimate(type.numel) >= _FEW_ROWS * cursor.estimate(length):
         step = Var(length)
         value = build.scan(combiner, step, element(place(step)))
         return Result(type, [Update((*rows, step), place(step), build.cast(value, type.dtype))])
@@ -208,22 +208,22 @@ def _running(
     identity = primitives.identity(combiner, value.dtype)
     value = build.select(exists, value, identity)
     chunked = TensorType.of(value.dtype, (*type.shape[:along], chunk.extent, *type.shape[along + 1 :]), type.device)
-    totals = site.emit(Result(chunked, [Update((*rows, chunk), place(chunk), build.fold(combiner, step, value))]))
-    carried = site.emit(_running(site, combiner, lambda at: build.read(totals, at), chunked, along))
+    totals = cursor.emit(Result(chunked, [Update((*rows, chunk), place(chunk), build.fold(combiner, step, value))]))
+    carried = cursor.emit(_running(cursor, combiner, lambda at: build.read(totals, at), chunked, along))
     follows = build.non_negative(chunk - 1)
     before = build.select(follows, build.read(carried, place(chunk - 1), follows), identity)
     total = build.cast(build.apply(combiner, before, build.scan(combiner, step, value)), type.dtype)
     return Result(type, [Update((*rows, chunk, step), place(position), total, exists)])
 
 
-def _scan(op: tensor.ScanOp, site: _Site) -> Result:
+def _scan(op: tensor.ScanOp, cursor: _Cursor) -> Result:
     combiner, dtype = op.combiner.data, op.type.dtype
     wide = DType.F32 if dtype.is_half else DType.F64 if dtype.is_float and combiner in ("add", "mul") else dtype
 
     def element(at: Sequence[Size]) -> Node:
         return build.cast(build.cast(build.read(op.source, at), dtype), wide)
 
-    return _running(site, combiner, element, op.type, op.dimension.data)
+    return _running(cursor, combiner, element, op.type, op.dimension.data)
 
 
 def _looked_up(indexing: scatter.Indexing, at: Sequence[Size]) -> tuple[list[Size], Node]:
@@ -238,7 +238,7 @@ def _selects_nothing(indexing: scatter.Indexing) -> bool:
     return any(size == 0 and mode == "given" for _, size, mode in indexing.lookups)
 
 
-def _gather(op: scatter.GatherOp, site: _Site) -> Result:
+def _gather(op: scatter.GatherOp, cursor: _Cursor) -> Result:
     indexing = op.indexing
     if _selects_nothing(indexing):
         return Result(op.type, [], "set", 0)
@@ -250,7 +250,7 @@ def _gather(op: scatter.GatherOp, site: _Site) -> Result:
     return tabulate(op.type, element)
 
 
-def _update(op: scatter.UpdateOp, site: _Site) -> Result:
+def _update(op: scatter.UpdateOp, cursor: _Cursor) -> Result:
     indexing = op.indexing
     (base, source), domain = indexing.data, variables(indexing.domain)
     if 0 in indexing.domain or _selects_nothing(indexing):
@@ -258,38 +258,40 @@ def _update(op: scatter.UpdateOp, site: _Site) -> Result:
     values, mask = _looked_up(indexing, domain)
     at, value, combiner = _coordinates(base, values), _read(source, values, mask), op.combiner.data
     # Halves accumulate in an f32 copy, unless so few are updated that the copy would be most of the work.
-    is_sparse = _FEW_UPDATES * site.estimate(sizes.product(indexing.domain)) < site.estimate(op.type.numel)
+    is_sparse = _FEW_UPDATES * cursor.estimate(sizes.product(indexing.domain)) < cursor.estimate(op.type.numel)
     if not op.type.dtype.is_half or combiner == "set" or is_sparse:
         return Result(op.type, [Update(domain, at, value, mask)], combiner, base.tensor)
     wide = TensorType.of(DType.F32, op.type.shape, op.type.device)
     update = Update(domain, at, build.cast(value, DType.F32), mask)
-    return _converted(site.emit(Result(wide, [update], combiner, site.emit(_converted(base.tensor, wide)))), op.type)
+    return _converted(
+        cursor.emit(Result(wide, [update], combiner, cursor.emit(_converted(base.tensor, wide)))), op.type
+    )
 
 
 def _converted(tensor: SSAValue, type: TensorType) -> Result:
     return tabulate(type, lambda at: build.cast(build.read(tensor, at), type.dtype))
 
 
-def _nonzero(op: scatter.NonzeroOp, site: _Site) -> Result:
+def _nonzero(op: scatter.NonzeroOp, cursor: _Cursor) -> Result:
     mask = type_of(op.mask)
     if mask.numel == 0:
         return Result(op.type, [], "set", 0)
     # Flattened in a nest of its own, where its bounds can be proven. Fusion inlines it.
     row = TensorType.of(mask.dtype, [mask.numel], mask.device)
-    flattened = site.emit(tabulate(row, lambda at: build.read(op.mask, unravel(at[0], mask.shape))))
+    flattened = cursor.emit(tabulate(row, lambda at: build.read(op.mask, unravel(at[0], mask.shape))))
 
     def selected(at: Sequence[Size]) -> Node:
         return build.read(flattened, at)
 
     flat = TensorType.of(DType.I64, [mask.numel], mask.device)
-    counts = site.emit(_running(site, "add", lambda at: build.cast(selected(at), DType.I64), flat, 0))
+    counts = cursor.emit(_running(cursor, "add", lambda at: build.cast(selected(at), DType.I64), flat, 0))
     position = Var(mask.numel)
     # Checked, because the size comes from elsewhere in the program.
     place = build.bound(build.read(counts, [position]) - 1, op.type.shape[0], "raise", selected([position]))
     return Result(op.type, [Update((position,), (place,), build.index(position), selected([position]))])
 
 
-def _spmm(op: scatter.SpmmOp, site: _Site) -> Result:
+def _spmm(op: scatter.SpmmOp, cursor: _Cursor) -> Result:
     """A CSR row is a fold, so the product is a map. COO entries come in any order, and scatter."""
     assert isinstance(op.matrix.owner, scatter.SparseOp)
     values, *indices = op.matrix.owner.operands
@@ -312,10 +314,10 @@ def _spmm(op: scatter.SpmmOp, site: _Site) -> Result:
     update = Update((entry, feature), (build.bound(row, rows), feature), term(entry, column, feature))
     type = op.type if wide is dtype else TensorType.of(wide, op.type.shape, op.type.device)
     totals = Result(type, [update] if count != 0 else [], "add", 0)
-    return totals if wide is dtype else _converted(site.emit(totals), op.type)
+    return totals if wide is dtype else _converted(cursor.emit(totals), op.type)
 
 
-_LOWERINGS: dict[type[Operation], Callable[[Any, _Site], Result]] = {
+_LOWERINGS: dict[type[Operation], Callable[[Any, _Cursor], Result]] = {
     tensor.MapOp: _map,
     tensor.IotaOp: _iota,
     tensor.ViewOp: _view,
@@ -334,11 +336,11 @@ _LOWERINGS: dict[type[Operation], Callable[[Any, _Site], Result]] = {
 def _lower_block(block: Block, hints: Mapping[str, int]) -> None:
     for op in block.ops:
         if isinstance(op, tensor.TensorOp):
-            site = _Site(op, hints)
+            cursor = _Cursor(op, hints)
             with at_line(line_of(op)):
                 # A scatter into an empty tensor still has indices to refuse.
                 is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
-                value = site.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, site))
+                value = cursor.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, cursor))
             op.results[0].replace_all_uses_with(value)
             block.erase_op(op)
         elif not isinstance(op, loops.KernelOp):

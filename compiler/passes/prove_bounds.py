@@ -17,9 +17,10 @@ from xdsl.passes import ModulePass
 from kcompile import errors
 from kcompile.dialects import host, loops, sizes
 from kcompile.dialects.literals import Arguments
+from kcompile.dialects.queries import nests_in
 from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import type_of
-from kcompile.host.kernels import nests_in, source_line
+from kcompile.host.kernels import source_line
 from kcompile.nests.reader import read_nest
 from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, NonNegative, Read, Var, conjuncts
 

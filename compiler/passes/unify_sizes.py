@@ -25,10 +25,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kcompile.dialects import host, launches, loops, scalars, sizes
 from kcompile.dialects.literals import Arguments, ArgumentsAttr
+from kcompile.dialects.queries import sizes_in
 from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.syntax import SizesAttr
 from kcompile.dialects.types import TensorType
-from kcompile.host.kernels import sizes_in
 
 
 @dataclass(frozen=True)

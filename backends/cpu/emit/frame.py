@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from xdsl.ir import Operation, SSAValue
 
+from kcompile.backend import Kernel
 from kcompile.backends.cpu import machine, marks
 from kcompile.backends.cpu.emit.intrinsics import ProcessorArithmetic
 from kcompile.backends.llvm.arithmetic import Arithmetic
@@ -18,7 +19,6 @@ from kcompile.backends.llvm.function import BasicBlock, Module, Value, constant,
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import DType, dtype_of
-from kcompile.host.kernels import Kernel
 
 SITE, FIRST, SECOND, NEXT_RANGE, THREADS, SCRATCH, HEADER = range(7)
 

@@ -20,8 +20,8 @@ from kcompile.backends.cpu.emit.stores import Store, neutral_element
 from kcompile.backends.cpu.neighbours import distance, interleaved, is_loaded
 from kcompile.backends.llvm.function import BasicBlock, Value, Variable, constant, constants
 from kcompile.dialects import loops, primitives, sizes
+from kcompile.dialects.queries import captured
 from kcompile.dialects.types import DType, dtype_of
-from kcompile.host.kernels import captured
 
 # An f32 sum with more terms than this in one lane is kept in f64, to be as accurate as eager's cascades.
 _LONGEST_F32_SUM = 32

@@ -19,9 +19,10 @@ from kcompile.backends.cpu.emit import procedures
 from kcompile.backends.cpu.schedule import shaping, sharing, vectorising
 from kcompile.backends.cpu.schedule.prefetching import Prefetcher
 from kcompile.dialects import launches, loops
+from kcompile.dialects.host import hints_around
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.procedures import ProcedureOp
-from kcompile.host.kernels import hints_around, runs_on
+from kcompile.dialects.queries import runs_on
 from kcompile.nests import transforms
 from kcompile.nests.nest import Nest
 from kcompile.nests.reader import read_nest

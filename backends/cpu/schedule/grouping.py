@@ -21,17 +21,17 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from kcompile.dialects import loops, primitives, scalars, sizes
+from kcompile.dialects.host import hints_around
+from kcompile.dialects.queries import nests_in, runs_on
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, TensorType
-from kcompile.host.kernels import hints_around, nests_in, runs_on
 from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import TRUE, Bound, Constant, Coordinate, Node, Read, Var, at_line, bounds_in
 from kcompile.nests.writer import replace_nest, write_nest
-from kcompile.passes.inline_views import as_view
 
 # Sorting costs about 2 ns a key, which a row of two cache lines repays.
 _NARROWEST_ROW = 128
@@ -138,7 +138,7 @@ def _group(rows: _Rows, before: loops.NestOp) -> loops.GroupOp:
         value.operands[0] if getattr(value, "function", "") == "cast" and isinstance(value.operands[0], Read) else value
     )
     keys = Result(TensorType.of(value.dtype, [count], device), [Update((rows.edge,), (rows.edge,), value)])
-    keys_op = as_view(keys.updates[0], keys.type) or write_nest(Nest([keys]))
+    keys_op = transforms.as_view(keys.updates[0], keys.type) or write_nest(Nest([keys]))
     dtype = DType.I32 if isinstance(count, int) and count < 1 << 31 else DType.I64
     types = [TensorType.of(dtype, [size], device) for size in (rows.key.size + 1, count)]
     group = loops.GroupOp.create(

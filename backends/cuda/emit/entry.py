@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from kcompile.backend import Kernel
 from kcompile.backends.cuda import alignment, ptx
 from kcompile.backends.cuda.emit import atomics, interleaving
 from kcompile.backends.cuda.emit.intrinsics import TRUE, Pointer, Thread
@@ -19,7 +20,7 @@ from kcompile.backends.llvm.function import Module, Value, constant, spell_type
 from kcompile.dialects import scalars, sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol
 from kcompile.dialects.types import DType, dtype_of
-from kcompile.host.kernels import Kernel, source_line
+from kcompile.host.kernels import source_line
 from kcompile.nests.scalars import Var
 
 

@@ -16,12 +16,13 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from kcompile.backends.cuda.schedule import folds, reductions, scatters, teams
-from kcompile.backends.cuda.schedule.cursor import Site
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.backends.cuda.schedule.marks import write_marked
 from kcompile.dialects import launches, loops
+from kcompile.dialects.host import hints_around
+from kcompile.dialects.queries import device_of, runs_on
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, type_of
-from kcompile.host.kernels import device_of, hints_around, runs_on
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, tabulate
 from kcompile.nests.reader import read_nest
@@ -44,16 +45,16 @@ class ScheduleCuda(ModulePass):
         kernels = [inner for inner in op.walk() if isinstance(inner, loops.NestOp | loops.GroupOp)]
         for kernel in kernels:
             if runs_on(kernel, "cuda") and "threads" not in kernel.attributes:
-                site = Site(kernel, device_of(kernel), hints_around(kernel), self.deterministic, _schedule)
+                cursor = Cursor(kernel, device_of(kernel), hints_around(kernel), self.deterministic, _schedule)
                 with at_line(line_of(kernel)):
                     if isinstance(kernel, loops.NestOp):
-                        _replace(site, kernel)
+                        _replace(cursor, kernel)
                     else:
-                        _check_keys(site, kernel)
+                        _check_keys(cursor, kernel)
 
 
-def _replace(site: Site, op: loops.NestOp) -> None:
-    new = _schedule(site, read_nest(op))
+def _replace(cursor: Cursor, op: loops.NestOp) -> None:
+    new = _schedule(cursor, read_nest(op))
     assert op.prev_op is not None and op.parent is not None
     op.prev_op.attributes |= op.attributes
     for old, result in zip(op.results, new, strict=True):
@@ -61,30 +62,30 @@ def _replace(site: Site, op: loops.NestOp) -> None:
     op.parent.erase_op(op)
 
 
-def _check_keys(site: Site, op: loops.GroupOp) -> None:
+def _check_keys(cursor: Cursor, op: loops.GroupOp) -> None:
     """The sort itself is torch's, so a nest before it checks the keys."""
     if isinstance(op.parent_op(), launches.LaunchOp):
         return
     keys, groups = op.keys, type_of(op.offsets).shape[0] - 1
-    type = site.temporary(DType.I64, type_of(keys).shape)
+    type = cursor.temporary(DType.I64, type_of(keys).shape)
     checked = tabulate(type, lambda at: build.index(build.bound(build.read(keys, at), groups, op.mode.data)))
-    (op.operands[0],) = site.emit(checked)
+    (op.operands[0],) = cursor.emit(checked)
 
 
-def _schedule(site: Site, nest: Nest) -> Sequence[SSAValue]:
-    reductions.as_folds(site, nest)
-    scatters.fill_starts(site, nest)
-    exclusive = scatters.make_repeatable(site, nest) if site.deterministic else set()
-    stores, copies = scatters.choose_stores(site, nest, exclusive)
+def _schedule(cursor: Cursor, nest: Nest) -> Sequence[SSAValue]:
+    reductions.as_folds(cursor, nest)
+    scatters.fill_starts(cursor, nest)
+    exclusive = scatters.make_repeatable(cursor, nest) if cursor.deterministic else set()
+    stores, copies = scatters.choose_stores(cursor, nest, exclusive)
     teams.unroll_tiny_loops(nest)
     folds.flatten(nest)
-    folds.balance(site, nest)
-    while _relieve_block(site, nest) or _relieve_teams(site, nest):
+    folds.balance(cursor, nest)
+    while _relieve_block(cursor, nest) or _relieve_teams(cursor, nest):
         pass
     everything, apart = nest.results, _scalars_to_move(nest)
-    done = dict(zip(apart, site.emit(*apart), strict=True)) if apart else {}
+    done = dict(zip(apart, cursor.emit(*apart), strict=True)) if apart else {}
     nest.results = [result for result in everything if result not in done]
-    done.update(zip(nest.results, site.insert(write_marked(site, nest, stores, copies)), strict=True))
+    done.update(zip(nest.results, cursor.insert(write_marked(cursor, nest, stores, copies)), strict=True))
     return [done[result] for result in everything]
 
 
@@ -97,45 +98,45 @@ def _scalars_to_move(nest: Nest) -> list[Result]:
     return [result for result in loose if result.type.shape in shapes]
 
 
-def _relieve_block(site: Site, nest: Nest) -> bool:
+def _relieve_block(cursor: Cursor, nest: Nest) -> bool:
     """Cuts up the long folds that stand outside every loop. One of unknown length may be long in a later call."""
     outside = [fold for fold in folds.outer_folds(list(nest.updates)) if not fold.free and not fold.is_ragged]
     long = [
         fold
         for fold in outside
-        if fold.variable.extent not in site.settled
-        and (folds.work(site, fold) > _WORK_OF_A_BLOCK or not isinstance(fold.variable.extent, int))
+        if fold.variable.extent not in cursor.settled
+        and (folds.work(cursor, fold) > _WORK_OF_A_BLOCK or not isinstance(fold.variable.extent, int))
     ]
     if not (first := folds.lowest(long)):
         return False
     lengths = {}
     for fold in first:
-        work = folds.work(site, fold)
+        work = folds.work(cursor, fold)
         per_chunk = max(_WORK_OF_A_BLOCK, work // 1024)
-        lengths[fold] = folds.chunk_length(fold, max(per_chunk * site.length(fold) // max(work, 1), 1))
-    remaining = folds.cut(site, nest, lengths, chunks_outermost=True)
+        lengths[fold] = folds.chunk_length(fold, max(per_chunk * cursor.length(fold) // max(work, 1), 1))
+    remaining = folds.cut(cursor, nest, lengths, chunks_outermost=True)
     if remaining and (len(long) > len(first) or teams.groups(nest)):
-        folds.precompute(site, nest, remaining)
+        folds.precompute(cursor, nest, remaining)
     return True
 
 
-def _relieve_teams(site: Site, nest: Nest) -> bool:
+def _relieve_teams(cursor: Cursor, nest: Nest) -> bool:
     """Makes one change for the first group of updates whose rows are too few to occupy the GPU."""
     for updates in teams.groups(nest):
-        layout = teams.Layout(site, nest, updates)
+        layout = teams.Layout(cursor, nest, updates)
         if (factor := layout.starvation()) == 1:
             continue
         if layout.separate():
             return True
         whole = [fold for fold in layout.folds if not fold.is_ragged]
         first = folds.lowest(whole)
-        wanted = {fold: max(site.length(fold) // factor, _SHORTEST_CHUNK) for fold in first}
-        lengths = {fold: folds.chunk_length(fold, n) for fold, n in wanted.items() if site.length(fold) >= 3 * n}
-        remaining = folds.cut(site, nest, lengths, chunks_outermost=not layout.lanes) if lengths else first
+        wanted = {fold: max(cursor.length(fold) // factor, _SHORTEST_CHUNK) for fold in first}
+        lengths = {fold: folds.chunk_length(fold, n) for fold, n in wanted.items() if cursor.length(fold) >= 3 * n}
+        remaining = folds.cut(cursor, nest, lengths, chunks_outermost=not layout.lanes) if lengths else first
         # What is left of a fold can stay where it is only if nothing else makes the same threads repeat it.
         is_last = len(first) == len(whole) and all({*u.loops} == fold.free for u in updates for fold in remaining)
         if remaining and not is_last:
-            folds.precompute(site, nest, remaining)
+            folds.precompute(cursor, nest, remaining)
         if lengths or (remaining and not is_last):
             return True
     return False

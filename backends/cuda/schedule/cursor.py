@@ -19,12 +19,12 @@ ENOUGH_THREADS = 1 << 16
 
 
 @dataclass
-class Site:
+class Cursor:
     op: Operation
     device: str
     hints: Mapping[str, int]
     deterministic: bool
-    schedule: Callable[[Site, Nest], Sequence[SSAValue]]
+    schedule: Callable[[Cursor, Nest], Sequence[SSAValue]]
     settled: set[Size] = field(default_factory=set)  # extents of folds over partial results, which stay whole
 
     def emit(self, *results: Result) -> Sequence[SSAValue]:

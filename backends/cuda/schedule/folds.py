@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
-from kcompile.backends.cuda.schedule.cursor import Site, power_of_two
+from kcompile.backends.cuda.schedule.cursor import Cursor, power_of_two
 from kcompile.dialects import primitives, sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
@@ -83,10 +83,10 @@ def lowest(folds: Sequence[Fold]) -> list[Fold]:
     return [fold for fold in folds if not any(isinstance(node, Scan) or node in folds for node in walk(*fold.operands))]
 
 
-def work(site: Site, fold: Fold) -> int:
+def work(cursor: Cursor, fold: Fold) -> int:
     """About how many iterations the fold makes, with those of the folds inside it."""
     inside = [node for node in walk(fold.value) if isinstance(node, Fold) and fold.variable in node.free]
-    return site.length(fold) * max((work(site, node) for node in inside), default=1)
+    return cursor.length(fold) * max((work(cursor, node) for node in inside), default=1)
 
 
 def _ordered(free: frozenset[Var], order: Sequence[Var]) -> tuple[Var, ...]:
@@ -97,14 +97,14 @@ def _loop_order(nest: Nest) -> list[Var]:
     return list(dict.fromkeys(variable for update in nest.updates for variable in update.loops))
 
 
-def _tabulated(site: Site, values: Sequence[tuple[tuple[Var, ...], Node]]) -> Sequence[SSAValue]:
+def _tabulated(cursor: Cursor, values: Sequence[tuple[tuple[Var, ...], Node]]) -> Sequence[SSAValue]:
     """Has a kernel before this one store each value, for every iteration of its loops. Only equal loops are shared."""
     results, fresh = [], {loops: variables([loop.extent for loop in loops]) for loops, _ in values}
     for loops, value in values:
         own = fresh[loops]
         update = Update(own, own, substitute(value, dict(zip(loops, own, strict=True))), line=value.line)
-        results.append(Result(site.temporary(value.dtype, (loop.extent for loop in loops)), [update]))
-    return site.emit(*results)
+        results.append(Result(cursor.temporary(value.dtype, (loop.extent for loop in loops)), [update]))
+    return cursor.emit(*results)
 
 
 def chunk_length(fold: Fold, wanted: int) -> int:
@@ -114,14 +114,14 @@ def chunk_length(fold: Fold, wanted: int) -> int:
     return next(dividing, power_of_two(wanted))
 
 
-def cut(site: Site, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: bool) -> list[Fold]:
+def cut(cursor: Cursor, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: bool) -> list[Fold]:
     """Has a kernel before this one fold chunks of these lengths. Returns the folds over the chunks that are left."""
     order, partials, places = _loop_order(nest), [], []
     cuts: dict[Var, tuple[Var, Var]] = {}
     for fold, length in lengths.items():
         extent = fold.variable.extent
         chunk, step = cuts.setdefault(fold.variable, (Var(sizes.ceil_divide(extent, length)), Var(length)))
-        site.settled.add(chunk.extent)
+        cursor.settled.add(chunk.extent)
         position = chunk * step.extent + step
         rows = _ordered(fold.free, order)
         places.append((chunk, (chunk, *rows) if chunks_outermost else (*rows, chunk)))
@@ -131,23 +131,23 @@ def cut(site: Site, nest: Nest, lengths: Mapping[Fold, int], chunks_outermost: b
             value = build.select(exists, value, primitives.identity(fold.combiner, fold.dtype))
             partials.append((places[-1][1], build.fold(fold.combiner, step, value)))
     remaining: dict[Node, Node] = {}
-    for fold, tensor, (chunk, at) in zip(lengths, _tabulated(site, partials), places, strict=True):
+    for fold, tensor, (chunk, at) in zip(lengths, _tabulated(cursor, partials), places, strict=True):
         with at_line(fold.line):
             remaining[fold] = build.fold(fold.combiner, chunk, build.read(tensor, at))
     rewrite(nest, remaining.get)
     return [fold for fold in remaining.values() if isinstance(fold, Fold)]
 
 
-def precompute(site: Site, nest: Nest, folds: Sequence[Fold]) -> None:
+def precompute(cursor: Cursor, nest: Nest, folds: Sequence[Fold]) -> None:
     """Has a kernel before this one compute the folds."""
     order = _loop_order(nest)
     places = [_ordered(fold.free, order) for fold in folds]
-    tensors = _tabulated(site, list(zip(places, folds, strict=True)))
+    tensors = _tabulated(cursor, list(zip(places, folds, strict=True)))
     reads: dict[Node, Node] = dict(zip(folds, map(build.read, tensors, places), strict=True))
     rewrite(nest, reads.get)
 
 
-def balance(site: Site, nest: Nest) -> None:
+def balance(cursor: Cursor, nest: Nest) -> None:
     """Bounds the work of one row of a fold with loaded limits, such as a hub's row of a CSR matrix.
 
     The entries are cut into equal chunks. A kernel before this one folds each chunk that lies within a single row, and
@@ -157,12 +157,12 @@ def balance(site: Site, nest: Nest) -> None:
     ragged = [fold for fold in outer_folds(list(nest.updates)) if bounds_in(fold.start, fold.stop)]
     for fold in lowest(ragged):
         has_one_row = len(sizes.free(fold.start)) == 1 and sizes.free(fold.start) == sizes.free(fold.stop)
-        if has_one_row and site.estimate(fold.variable.extent) >= _FEW_ENTRIES:
+        if has_one_row and cursor.estimate(fold.variable.extent) >= _FEW_ENTRIES:
             kin.setdefault((fold.variable, fold.start, fold.stop), []).append(fold)
     balanced: dict[Node, Node] = {}
     for folds in kin.values():
         with at_line(folds[0].line):
-            balanced |= _balanced(site, folds, _loop_order(nest))
+            balanced |= _balanced(cursor, folds, _loop_order(nest))
     if balanced:
         rewrite(nest, balanced.get)
 
@@ -178,7 +178,7 @@ def _last_row_before(row: Var, start: Size, position: Size, has_rows: Node) -> S
     return build.bound(found, row.extent, "clamp", has_rows)
 
 
-def _balanced(site: Site, folds: Sequence[Fold], order: Sequence[Var]) -> dict[Node, Node]:
+def _balanced(cursor: Cursor, folds: Sequence[Fold], order: Sequence[Var]) -> dict[Node, Node]:
     entry, start, stop = folds[0].variable, folds[0].start, folds[0].stop
     (row,) = sizes.free(start)
     size = _RAGGED_CHUNK
@@ -193,7 +193,7 @@ def _balanced(site: Site, folds: Sequence[Fold], order: Sequence[Var]) -> dict[N
     others = [_ordered(fold.free - {row}, order) for fold in folds]
     totals = [build.fold(fold.combiner, step, in_owner(fold.value), 0, steps) for fold in folds]
     noted = (chunk,), build.select(is_owned, build.index(owner), -1)
-    owners, *partials = _tabulated(site, [noted, *zip([(chunk, *rest) for rest in others], totals, strict=True)])
+    owners, *partials = _tabulated(cursor, [noted, *zip([(chunk, *rest) for rest in others], totals, strict=True)])
 
     piece = Var(sizes.ceil_divide(entry.extent, size))
     is_whole = build.non_negative(chunk.extent - 1 - piece)

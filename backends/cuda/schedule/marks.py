@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation
 
 from kcompile.backends.cuda.attributes import BLOCK, WARP, KernelPlan, LoopPlan, Store
 from kcompile.backends.cuda.schedule import folds, teams, traffic
-from kcompile.backends.cuda.schedule.cursor import Site
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import loops, sizes
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var
@@ -33,14 +33,14 @@ class _Group:
         return -(-variable.extent // (width * self.team)) * width
 
 
-def write_marked(site: Site, nest: Nest, stores: dict[Result, Store], copies: dict[Result, int]) -> loops.NestOp:
+def write_marked(cursor: Cursor, nest: Nest, stores: dict[Result, Store], copies: dict[Result, int]) -> loops.NestOp:
     contended = {result for result in nest.results if stores[result] not in (Store.PLAIN, Store.TOTAL)}
     multiples: dict[str, int] = {}
     groups: dict[Var, _Group] = {}
     runs: set[Result] = set()
     layouts = []
     for updates in teams.groups(nest):
-        layout = teams.Layout(site, nest, updates)
+        layout = teams.Layout(cursor, nest, updates)
         layout.flatten()
         layouts.append(layout)
         groups[layout.rows[0]] = group = _decide(layout, contended, multiples)
@@ -54,7 +54,7 @@ def write_marked(site: Site, nest: Nest, stores: dict[Result, Store], copies: di
 
     variables: dict[Operation, Var] = {}
     op = write_nest(nest, Tuning(keeps=_Keeper(list(groups.values())), written=variables.__setitem__))
-    _mark(op.body.block, _outside(site, nest, threads, multiples), groups, variables)
+    _mark(op.body.block, _outside(cursor, nest, threads, multiples), groups, variables)
     targets = [target for target, result in enumerate(nest.results) if result in runs]
     capacities = {target: copies[result] for target, result in enumerate(nest.results) if result in copies}
     KernelPlan(threads, [stores[result] for result in nest.results], targets, capacities, multiples).attach(op)
@@ -67,7 +67,7 @@ def _decide(layout: teams.Layout, contended: set[Result], multiples: dict[str, i
     scalar |= {node.variable for node in layout.nodes if isinstance(node, Fold) and node.is_ragged}
     widths = {
         variable: traffic.vector_width(
-            layout.site, variable, layout.nodes, layout.accesses, multiples, not layout.lanes
+            layout.cursor, variable, layout.nodes, layout.accesses, multiples, not layout.lanes
         )
         for variable in sorted(layout.lanes or layout.rows, key=lambda variable: variable.order)
         if variable not in scalar
@@ -75,20 +75,20 @@ def _decide(layout: teams.Layout, contended: set[Result], multiples: dict[str, i
     return _Group(layout.team(widths), layout.lanes, widths)
 
 
-def _outside(site: Site, nest: Nest, threads: int, multiples: dict[str, int]) -> _Group:
+def _outside(cursor: Cursor, nest: Nest, threads: int, multiples: dict[str, int]) -> _Group:
     outside = [fold for fold in folds.outer_folds(list(nest.updates)) if not fold.free]
     updates = [Update((), (), fold) for fold in outside]
     nodes, accesses = traffic.nodes_of(updates), traffic.accesses(nest, updates)
     ragged = {fold.variable for fold in outside if fold.is_ragged}
     whole = dict.fromkeys(fold.variable for fold in outside if fold.variable not in ragged)
-    widths = {variable: traffic.vector_width(site, variable, nodes, accesses, multiples, False) for variable in whole}
+    widths = {variable: traffic.vector_width(cursor, variable, nodes, accesses, multiples, False) for variable in whole}
     return _Group(threads, {*whole, *ragged}, widths)
 
 
 def _with_runs(layout: teams.Layout, contended: set[Result]) -> set[Result]:
     """The accumulating results of which neighbouring threads may well update the same element."""
     stores = [access for access in layout.accesses if access.tensor in contended]
-    moving = {access.tensor for access in stores if traffic.stride(layout.site, access.offset, layout.rows[0])}
+    moving = {access.tensor for access in stores if traffic.stride(layout.cursor, access.offset, layout.rows[0])}
     return {r for r in contended - moving if r.combiner != "set" and any(access.tensor is r for access in stores)}
 
 

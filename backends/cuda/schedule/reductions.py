@@ -7,7 +7,7 @@ import functools
 from xdsl.ir import SSAValue
 
 from kcompile.backends.cuda.schedule import folds, traffic
-from kcompile.backends.cuda.schedule.cursor import Site
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 from kcompile.nests import build
@@ -16,14 +16,14 @@ from kcompile.nests.rewriting import substitute
 from kcompile.nests.scalars import Node, Scan, Var, at_line
 
 
-def as_folds(site: Site, nest: Nest) -> None:
+def as_folds(cursor: Cursor, nest: Nest) -> None:
     """A total that rides along with other work stays as it is, to save a pass, unless results must repeat exactly."""
     reductions = [result for result in nest.results if _is_reduction(result)]
     others = {u.loops[0] for result in nest.results if result not in reductions for u in result.updates if u.loops}
     for result in reductions:
         rides_along = result.type.numel == 1 and all(update.loops[0] in others for update in result.updates)
-        if site.deterministic or not rides_along:
-            _precompute_shared_folds(site, nest, result)
+        if cursor.deterministic or not rides_along:
+            _precompute_shared_folds(cursor, nest, result)
             _convert(result)
 
 
@@ -45,7 +45,7 @@ def _is_reduction(result: Result) -> bool:
     return not any(isinstance(node, Scan) for node in traffic.nodes_of(result.updates))
 
 
-def _precompute_shared_folds(site: Site, nest: Nest, result: Result) -> None:
+def _precompute_shared_folds(cursor: Cursor, nest: Nest, result: Result) -> None:
     """With the kept loops outermost, a fold that does not need them all would be repeated for the others."""
     shared = {
         fold: None
@@ -54,7 +54,7 @@ def _precompute_shared_folds(site: Site, nest: Nest, result: Result) -> None:
         if fold.free - set(_kept(update)) and set(_kept(update)) - fold.free
     }
     if shared:
-        folds.precompute(site, nest, list(shared))
+        folds.precompute(cursor, nest, list(shared))
 
 
 def _convert(result: Result) -> None:

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
 from kcompile.backends.cuda.attributes import Store, copy_dtype
-from kcompile.backends.cuda.schedule.cursor import Site
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import loops, sizes
 from kcompile.dialects.accesses import ravel, unravel
 from kcompile.dialects.sizes import Size
@@ -23,7 +23,7 @@ _SHARED_BYTES = 32 << 10  # of the 48 KiB that a block may have without asking
 _UPDATES_PER_ELEMENT = 256
 
 
-def fill_starts(site: Site, nest: Nest) -> None:
+def fill_starts(cursor: Cursor, nest: Nest) -> None:
     """A GPU cannot wait for all its threads inside a kernel, so a result that starts as a number is filled before."""
 
     def filled(result: Result) -> Result:
@@ -39,7 +39,7 @@ def fill_starts(site: Site, nest: Nest) -> None:
             else:
                 nest.results[position] = filled(result)
     if pending:
-        for result, tensor in zip(pending, site.emit(*map(filled, pending)), strict=True):
+        for result, tensor in zip(pending, cursor.emit(*map(filled, pending)), strict=True):
             result.init = tensor
 
 
@@ -55,14 +55,14 @@ def is_contended(result: Result) -> bool:
     return len(result.updates) > 1 or not all(map(_reaches_each_once, result.updates))
 
 
-def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[dict[Result, Store], dict[Result, int]]:
+def choose_stores(cursor: Cursor, nest: Nest, exclusive: set[Result]) -> tuple[dict[Result, Store], dict[Result, int]]:
     """Also gives the size of each copy in shared memory."""
     stores, copies, room = {}, {}, _SHARED_BYTES
     for result in nest.results:
         numel, dtype = result.type.numel, result.type.dtype
-        capacity = numel if isinstance(numel, int) else max(2 * site.estimate(numel), 1024)
+        capacity = numel if isinstance(numel, int) else max(2 * cursor.estimate(numel), 1024)
         copy_bytes = capacity * copy_dtype(result.combiner, dtype).itemsize
-        updates = sum(site.count(update.loops) for update in result.updates)
+        updates = sum(cursor.count(update.loops) for update in result.updates)
         if result in exclusive or not is_contended(result):
             stores[result] = Store.PLAIN
         elif result.combiner == "set":
@@ -71,7 +71,7 @@ def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[dict[
             stores[result] = Store.TOTAL
         elif dtype.itemsize < 4:
             stores[result] = Store.ATOMIC
-        elif 0 < copy_bytes <= room and updates >= _UPDATES_PER_ELEMENT * max(site.estimate(numel), 4):
+        elif 0 < copy_bytes <= room and updates >= _UPDATES_PER_ELEMENT * max(cursor.estimate(numel), 4):
             stores[result] = Store.SHARED
             copies[result] = capacity
             room -= copy_bytes
@@ -80,32 +80,32 @@ def choose_stores(site: Site, nest: Nest, exclusive: set[Result]) -> tuple[dict[
     return stores, copies
 
 
-def make_repeatable(site: Site, nest: Nest) -> set[Result]:
+def make_repeatable(cursor: Cursor, nest: Nest) -> set[Result]:
     """Rewrites the results that depend on the order of threads. Returns those that are then stored by one thread."""
     exclusive = set()
     for result in filter(is_contended, nest.results):
         if result.combiner == "set":
-            result.updates = [_last_only(site, result, update) for update in result.updates]
+            result.updates = [_last_only(cursor, result, update) for update in result.updates]
             exclusive.add(result)
         elif result.type.dtype.is_float and result.combiner in ("add", "mul"):
             *earlier, last = result.updates
             for update in earlier:
-                (result.init,) = site.emit(replace(result, updates=[_gathered(site, result, update)]))
-            result.updates = [_gathered(site, result, last)]
+                (result.init,) = cursor.emit(replace(result, updates=[_gathered(cursor, result, update)]))
+            result.updates = [_gathered(cursor, result, last)]
     return exclusive
 
 
-def _last_only(site: Site, result: Result, update: Update) -> Update:
+def _last_only(cursor: Cursor, result: Result, update: Update) -> Update:
     """A kernel before this one finds the last iteration that reaches each element."""
     with at_line(update.line):
         turn = build.index(ravel(update.loops, [variable.extent for variable in update.loops]))
-        type = site.temporary(DType.I64, result.type.shape)
-        (winners,) = site.emit(Result(type, [replace(update, value=turn)], "max", -1))
+        type = cursor.temporary(DType.I64, result.type.shape)
+        (winners,) = cursor.emit(Result(type, [replace(update, value=turn)], "max", -1))
         wins = build.apply("eq", build.read(winners, update.coordinates, update.mask), turn)
         return replace(update, mask=update.mask & wins)
 
 
-def _gathered(site: Site, result: Result, update: Update) -> Update:
+def _gathered(cursor: Cursor, result: Result, update: Update) -> Update:
     """Sorts the iterations by the element that they reach, so that each element can fold its own.
 
     A loop that only copies itself into a coordinate, like the features of a graph's messages, stays out of the sort.
@@ -127,19 +127,21 @@ def _gathered(site: Site, result: Result, update: Update) -> Update:
         key = build.select(
             update.mask, build.index(ravel([coordinates[d] for d in keyed], keyed_shape)), build.index(groups)
         )
-        keys = Result(site.temporary(DType.I64, [count]), [Update(sorted_loops, (ravel(sorted_loops, extents),), key)])
+        keys = Result(
+            cursor.temporary(DType.I64, [count]), [Update(sorted_loops, (ravel(sorted_loops, extents),), key)]
+        )
         value, needs = update.value, walk(update.value)
         if any(isinstance(node, Fold | Scan) or raises(node) for node in needs):
             # Sorted order would repeat the folds, break the scans, and skip the checks of masked iterations.
-            type = site.temporary(value.dtype, (variable.extent for variable in update.loops))
-            key_tensor, values = site.emit(keys, Result(type, [Update(update.loops, update.loops, value)]))
+            type = cursor.temporary(value.dtype, (variable.extent for variable in update.loops))
+            key_tensor, values = cursor.emit(keys, Result(type, [Update(update.loops, update.loops, value)]))
             value = build.read(values, update.loops)
         else:
-            (key_tensor,) = site.emit(keys)
-        types = [site.temporary(DType.I64, [groups + 2]), keys.type]  # the last group holds what is masked
+            (key_tensor,) = cursor.emit(keys)
+        types = [cursor.temporary(DType.I64, [groups + 2]), keys.type]  # the last group holds what is masked
         sort = loops.GroupOp.create(operands=[key_tensor], result_types=types, properties={"mode": StringAttr("raise")})
-        sort.location = site.op.location
-        offsets, order = site.insert(sort)
+        sort.location = cursor.op.location
+        offsets, order = cursor.insert(sort)
 
         elements, place = variables(keyed_shape), Var(count)
         group = ravel(elements, keyed_shape)

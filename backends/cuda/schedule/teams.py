@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.attributes import WARP
 from kcompile.backends.cuda.schedule import folds, traffic
-from kcompile.backends.cuda.schedule.cursor import ENOUGH_THREADS, Site, power_of_two
+from kcompile.backends.cuda.schedule.cursor import ENOUGH_THREADS, Cursor, power_of_two
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
@@ -68,10 +68,10 @@ class _Grid(NamedTuple):
 class Layout:
     """`rows` go over the grid, the slowest first. The loops of `lanes` are those that a team should share."""
 
-    def __init__(self, site: Site, nest: Nest, updates: list[Update]) -> None:
-        self.site, self.nest = site, nest
+    def __init__(self, cursor: Cursor, nest: Nest, updates: list[Update]) -> None:
+        self.cursor, self.nest = cursor, nest
         self.study(updates)
-        self.votes = traffic.votes(site, self.accesses)
+        self.votes = traffic.votes(cursor, self.accesses)
         self.rows = self.choose_rows()
         self.lengths = self.inner_lengths()
         self.lanes = self.choose_lanes()
@@ -98,26 +98,26 @@ class Layout:
         """Whether the loop runs along a scattered row. A lane then takes several elements for each index it checks."""
         moved = (update.coordinates for update in self.updates if variable in update.coordinates)
         scatters = any(bounds_in(*at) and all(variable not in b.free for b in bounds_in(*at)) for at in moved)
-        return scatters and self.site.estimate(variable.extent) >= 2 * WARP
+        return scatters and self.cursor.estimate(variable.extent) >= 2 * WARP
 
     def by_speed(self, variables: Iterable[Var]) -> list[Var]:
         """In the order of the largest access's strides, with the loop that coalesces the most bytes last."""
         ordered = list(variables)
         whole = [
-            access for access in self.accesses if all(traffic.stride(self.site, access.offset, v) for v in ordered)
+            access for access in self.accesses if all(traffic.stride(self.cursor, access.offset, v) for v in ordered)
         ]
         if whole and len(ordered) > 1:
             leading = max(whole, key=lambda access: access.is_store)
-            ordered.sort(key=lambda variable: -traffic.stride(self.site, leading.offset, variable))
+            ordered.sort(key=lambda variable: -traffic.stride(self.cursor, leading.offset, variable))
         fastest = max(reversed(ordered), key=self.votes.__getitem__, default=None)
         return sorted(ordered, key=lambda variable: variable is fastest)
 
     def inner_lengths(self) -> dict[Var, int]:
         lengths = {
-            v: self.site.estimate(v.extent) for update in self.updates for v in update.loops if v not in self.rows
+            v: self.cursor.estimate(v.extent) for update in self.updates for v in update.loops if v not in self.rows
         }
         inner = [node for node in self.nodes if isinstance(node, Fold) and node.free and node.variable not in self.rows]
-        return lengths | {fold.variable: self.site.length(fold) for fold in inner}
+        return lengths | {fold.variable: self.cursor.length(fold) for fold in inner}
 
     def inside(self, variable: Var) -> set[Var]:
         found = {node.variable for node in self.nodes if isinstance(node, Fold) and variable in node.free}
@@ -129,7 +129,7 @@ class Layout:
     def choose_lanes(self) -> set[Var]:
         """None where neighbouring rows are neighbours in memory, and there are enough of them to fill a warp."""
         across = self.votes[self.rows[-1]] if self.rows else 0
-        is_few = self.site.count(self.rows) < WARP
+        is_few = self.cursor.count(self.rows) < WARP
         if self.rows and sum(self.votes[variable] for variable in self.lengths) <= across and not is_few:
             return set()
         return {v for v in self.lengths if all(self.votes[v] >= self.votes[other] for other in self.inside(v))}
@@ -141,7 +141,7 @@ class Layout:
         leading = max(sorted(self.lanes, key=lambda v: v.order), key=lambda v: (self.votes[v], self.lengths[v]))
         vectors = -(-self.lengths[leading] // widths.get(leading, 1))
         team = min(power_of_two(vectors), max(WARP, power_of_two(-(-vectors // STEPS))))
-        while team < vectors and team * self.site.count(self.rows) < ENOUGH_THREADS:
+        while team < vectors and team * self.cursor.count(self.rows) < ENOUGH_THREADS:
             team *= 2
         return min(team, LARGEST_TEAM)
 
@@ -149,9 +149,9 @@ class Layout:
         """How many times more threads the group could use; 1 if it has enough, or if each has little to do."""
         width = alignment.VECTOR_BYTES // 4
         team = self.team(dict.fromkeys(self.lanes, width))
-        threads = max(self.site.count(self.rows) * team // (1 if self.lanes else width), 1)
-        inner = (self.site.count(set(update.loops) - set(self.rows)) for update in self.updates)
-        folded = (folds.work(self.site, fold) * self.site.count(fold.free - set(self.rows)) for fold in self.folds)
+        threads = max(self.cursor.count(self.rows) * team // (1 if self.lanes else width), 1)
+        inner = (self.cursor.count(set(update.loops) - set(self.rows)) for update in self.updates)
+        folded = (folds.work(self.cursor, fold) * self.cursor.count(fold.free - set(self.rows)) for fold in self.folds)
         steps = max(*inner, *folded, 1) // (team * width if self.lanes else 1)
         is_starved = steps > _LONG and threads < ENOUGH_THREADS
         return max(1, min(4 * ENOUGH_THREADS // threads, steps // STEPS)) if is_starved else 1
@@ -175,7 +175,7 @@ class Layout:
             return None
         *others, across = self.rows
         down = max(others, key=self.votes.__getitem__)
-        if 4 * self.votes[down] < self.votes[across] or min(self.site.count([v]) for v in (down, across)) < WARP:
+        if 4 * self.votes[down] < self.votes[across] or min(self.cursor.count([v]) for v in (down, across)) < WARP:
             return None
         others.remove(down)
         counts = [sizes.ceil_divide(down.extent, 8), sizes.ceil_divide(across.extent, 32)]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kcompile.backends.cuda import alignment
-from kcompile.backends.cuda.schedule.cursor import Site
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol
 from kcompile.dialects.types import type_of
@@ -15,7 +15,7 @@ from kcompile.nests.nest import Nest, Update
 from kcompile.nests.scalars import Node, NonNegative, Read, Scan, Var, While, bounds_in, walk
 
 
-class Access(NamedTuple):
+class Transfer(NamedTuple):
     tensor: object
     itemsize: int
     offset: Size
@@ -27,9 +27,9 @@ def nodes_of(updates: Sequence[Update]) -> list[Node]:
     return walk(*(root for update in updates for root in update.roots))
 
 
-def accesses(nest: Nest, updates: Sequence[Update]) -> list[Access]:
+def accesses(nest: Nest, updates: Sequence[Update]) -> list[Transfer]:
     found = [
-        Access(read.tensor, read.dtype.itemsize, type_of(read.tensor).offset(read.coordinates), read.mask, False)
+        Transfer(read.tensor, read.dtype.itemsize, type_of(read.tensor).offset(read.coordinates), read.mask, False)
         for read in nodes_of(updates)
         if isinstance(read, Read)
     ]
@@ -37,7 +37,7 @@ def accesses(nest: Nest, updates: Sequence[Update]) -> list[Access]:
         for update in result.updates:
             if update in updates:
                 offset = result.type.offset(update.coordinates)
-                found.append(Access(result, result.type.dtype.itemsize, offset, update.mask, True))
+                found.append(Transfer(result, result.type.dtype.itemsize, offset, update.mask, True))
     return found
 
 
@@ -45,21 +45,21 @@ def _put(size: Size, variable: Var, value: Size) -> Size:
     return sizes.substitute(size, lambda atom: value if atom is variable else atom)
 
 
-def stride(site: Site, offset: Size, variable: Var) -> int:
+def stride(cursor: Cursor, offset: Size, variable: Var) -> int:
     """How far an offset moves in the variable's first step, leaving aside what data does to it."""
-    return abs(site.estimate(_put(offset, variable, 1)) - site.estimate(offset))
+    return abs(cursor.estimate(_put(offset, variable, 1)) - cursor.estimate(offset))
 
 
-def votes(site: Site, found: Sequence[Access]) -> Counter[Var]:
+def votes(cursor: Cursor, found: Sequence[Transfer]) -> Counter[Var]:
     """For each loop, the bytes that are coalesced if neighbouring threads take neighbouring iterations of it."""
     tally: Counter[Var] = Counter()
     for access in found:
         variables = sorted((v for v in sizes.free(access.offset) if isinstance(v, Var)), key=lambda v: v.order)
-        strides = {variable: step for variable in variables if (step := stride(site, access.offset, variable))}
+        strides = {variable: step for variable in variables if (step := stride(cursor, access.offset, variable))}
         if strides:
             fastest = min(strides, key=strides.__getitem__)
             # Only a load has a cache to make up for it, so where the two disagree the store decides.
-            weight = site.count(variables) * access.itemsize * (3 if access.is_store else 2)
+            weight = cursor.count(variables) * access.itemsize * (3 if access.is_store else 2)
             tally[fastest] += weight if strides[fastest] * access.itemsize <= 32 else 1
     return tally
 
@@ -90,7 +90,7 @@ class _Vector:
                     return False
         return True
 
-    def suits(self, found: Sequence[Access]) -> bool:
+    def suits(self, found: Sequence[Transfer]) -> bool:
         """Whether every access is to one element, or to places that data picks, or to whole aligned vectors."""
         groups: dict[tuple[object, Node, Size, int], set[int]] = {}
         for access in found:
@@ -109,7 +109,12 @@ class _Vector:
 
 
 def vector_width(
-    site: Site, variable: Var, nodes: Sequence[Node], found: Sequence[Access], multiples: dict[str, int], tail: bool
+    cursor: Cursor,
+    variable: Var,
+    nodes: Sequence[Node],
+    found: Sequence[Transfer],
+    multiples: dict[str, int],
+    tail: bool,
 ) -> int:
     """How many iterations a thread should take at a time. Adds to `multiples` what that assumes of size symbols.
 
@@ -120,7 +125,7 @@ def vector_width(
     if in_order or not found:
         return 1
     # The widest type fills 16 bytes. Any more, and a warp's requests would each use a part of their sectors.
-    moving = [access.itemsize for access in found if stride(site, access.offset, variable)]
+    moving = [access.itemsize for access in found if stride(cursor, access.offset, variable)]
     width = alignment.VECTOR_BYTES // max(moving, default=alignment.VECTOR_BYTES)
     margins = [node.size for node in nodes if isinstance(node, NonNegative)]
     symbols = sizes.symbols([variable.extent, *(access.offset for access in found), *margins])
@@ -130,8 +135,10 @@ def vector_width(
         return (tail or alignment.common_factor(vector.extent) % width == 0) and vector.suits(found)
 
     while width > 1:
-        likely = {s.name: width for s in symbols if site.estimate(s) % width == 0 and multiples.get(s.name, 1) < width}
-        if site.estimate(variable.extent) >= width and works(likely):
+        likely = {
+            s.name: width for s in symbols if cursor.estimate(s) % width == 0 and multiples.get(s.name, 1) < width
+        }
+        if cursor.estimate(variable.extent) >= width and works(likely):
             for name in list(likely):
                 if works({other: width for other in likely if other != name}):
                     del likely[name]

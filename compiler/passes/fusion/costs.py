@@ -26,21 +26,21 @@ _WHILE_TRIPS = 16
 _LARGEST_CONE = 48
 
 
-class Site(NamedTuple):
+class Nesting(NamedTuple):
     """Where a node stands: in these loops of an update, inside these folds, and chosen where these are at least 0."""
 
     loops: tuple[Var, ...]
     folds: tuple[Fold, ...] = ()
     conditions: tuple[Size, ...] = ()
 
-    def of_operands(self, node: Node) -> list[tuple[Node, Site]]:
-        sites = [self] * len(node.operands)
+    def of_operands(self, node: Node) -> list[tuple[Node, Nesting]]:
+        uses = [self] * len(node.operands)
         if isinstance(node, Fold):
-            sites[-1] = self._replace(folds=(*self.folds, node))
+            uses[-1] = self._replace(folds=(*self.folds, node))
         elif isinstance(node, Apply) and node.function == "select" and isinstance(node.operands[0], NonNegative):
             margin = node.operands[0].size
-            sites[1:] = (self._replace(conditions=(*self.conditions, side)) for side in (margin, -margin - 1))
-        return list(zip(node.operands, sites, strict=True))
+            uses[1:] = (self._replace(conditions=(*self.conditions, side)) for side in (margin, -margin - 1))
+        return list(zip(node.operands, uses, strict=True))
 
 
 class Cost(NamedTuple):
@@ -139,9 +139,9 @@ class Costs:
         variables = [variable for variable in node.free if isinstance(variable, Var)]
         return math.prod(trips.get(variable) or self.count(variable.extent) for variable in variables)
 
-    def evaluations(self, read: Read, site: Site) -> float:
+    def evaluations(self, read: Read, around: Nesting) -> float:
         """How often a read runs once it is hoisted as far as it can be."""
-        loops, folds, conditions = site
+        loops, folds, conditions = around
         needed, total = set(read.free), 1.0
         is_ragged = False
         for fold in reversed(folds):

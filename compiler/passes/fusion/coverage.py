@@ -9,33 +9,35 @@ from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import contiguous_strides, type_of
 from kcompile.nests.nest import Update
 from kcompile.nests.scalars import TRUE, Coordinate, Node, Read, Var
-from kcompile.passes.fusion.costs import Site
+from kcompile.passes.fusion.costs import Nesting
 
 
-def covers(read: Read, site: Site, update: Update, check: Node, never_zero: Container[Size]) -> bool:
+def covers(read: Read, around: Nesting, update: Update, check: Node, never_zero: Container[Size]) -> bool:
     pairs = [(own, at) for own, at in zip(update.coordinates, read.coordinates, strict=True) if own in check.free]
     extents = [own.extent for own, _ in pairs if isinstance(own, Var)]
     flat = sizes.recombine(sum(at * step for (_, at), step in zip(pairs, contiguous_strides(extents), strict=True)))
-    digits = [(sizes.slope(flat, atom), _values(atom, site)) for atom in sizes.factors(flat) if atom.free]
+    digits = [(sizes.slope(flat, atom), _values(atom, around)) for atom in sizes.factors(flat) if atom.free]
     whole = [(step, count) for step, count in digits if step is not None and count is not None]
     if read.mask is not TRUE or len(whole) < len(digits) or sizes.span(whole) != sizes.product(extents):
         return False
-    others = [loop for loop in (*site.loops, *(fold.variable for fold in site.folds)) if loop not in sizes.free(flat)]
-    ragged = {fold.variable for fold in site.folds if fold.is_ragged}
-    return all(loop not in ragged and _runs(loop, never_zero, site) for loop in others)
+    others = [
+        loop for loop in (*around.loops, *(fold.variable for fold in around.folds)) if loop not in sizes.free(flat)
+    ]
+    ragged = {fold.variable for fold in around.folds if fold.is_ragged}
+    return all(loop not in ragged and _runs(loop, never_zero, around) for loop in others)
 
 
-def _runs(loop: Var, never_zero: Container[Size], site: Site) -> bool:
+def _runs(loop: Var, never_zero: Container[Size], around: Nesting) -> bool:
     if isinstance(loop.extent, int):
         return loop.extent > 0
     # With no groups to walk, the grouping itself has refused every key.
-    rows = any(loop in sizes.free(fold.start) for fold in site.folds)
+    rows = any(loop in sizes.free(fold.start) for fold in around.folds)
     return rows or all(symbol in never_zero for symbol in sizes.symbols([loop.extent]))
 
 
-def _values(atom: Atom, site: Site) -> Size | None:
+def _values(atom: Atom, around: Nesting) -> Size | None:
     """The n such that `atom` takes every value below n."""
-    ragged = {fold.variable: fold for fold in site.folds if fold.is_ragged}
+    ragged = {fold.variable: fold for fold in around.folds if fold.is_ragged}
     if isinstance(atom, Var):
         return None if atom in ragged else atom.extent
     # The order of a grouping is a permutation, and walking every group visits all of it.

@@ -11,7 +11,7 @@ from kcompile.nests import transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, at_element
 from kcompile.nests.scalars import TRUE, Fold, Node, Read, Var, walk
-from kcompile.passes.fusion.costs import Site
+from kcompile.passes.fusion.costs import Nesting
 from kcompile.passes.fusion.stages import Stage
 
 # Past these a kernel takes in no more: LLVM's time grows faster than its input, and registers run out.
@@ -35,10 +35,10 @@ class Group:
     values: list[SSAValue] = field(default_factory=list)
     sources: int = 0
     folds: int = 0
-    reads: dict[SSAValue, dict[Read, Site]] = field(default_factory=dict)
+    reads: dict[SSAValue, dict[Read, Nesting]] = field(default_factory=dict)
     _seen: set[Node] = field(default_factory=set)
     _inlined: dict[Node, Node] = field(default_factory=dict)
-    _effects: list[tuple[Node, Site]] = field(default_factory=list)
+    _effects: list[tuple[Node, Nesting]] = field(default_factory=list)
 
     @property
     def outer_loop(self) -> Var | None:
@@ -62,7 +62,7 @@ class Group:
             self.values.insert(0, stage.value)
         self.sources |= stage.sources
         for update in updates:
-            self._register(update.roots, Site(update.loops))
+            self._register(update.roots, Nesting(update.loops))
 
     def inline(self, stage: Stage) -> None:
         """Computes the map at each place where this group reads it."""
@@ -70,11 +70,11 @@ class Group:
         (update,) = stage.updates
         checks = transforms.effects(update)
         added = []
-        for read, site in self.reads.pop(stage.value).items():
+        for read, around in self.reads.pop(stage.value).items():
             rewrite = at_element(update, read.coordinates, read.mask)
             self._inlined[read] = rewrite(update.value)
-            self._effects += [(rewrite(check), site) for check in checks]
-            added += self._register([self._inlined[read]], site)
+            self._effects += [(rewrite(check), around) for check in checks]
+            added += self._register([self._inlined[read]], around)
         del self.readers[stage.value][self]
         found = (at for read in added for at in read.coordinates)
         loops = list(dict.fromkeys(loop for update in self.nest.updates for loop in update.loops))
@@ -88,22 +88,22 @@ class Group:
             del self.readers[tensor][self]
         self.reads, self._seen, self.folds = {}, set(), 0
         for update in self.nest.updates:
-            self._register(update.roots, Site(update.loops))
+            self._register(update.roots, Nesting(update.loops))
 
-    def _register(self, roots: Sequence[Node], site: Site) -> list[Read]:
+    def _register(self, roots: Sequence[Node], around: Nesting) -> list[Read]:
         added = []
-        pending = [(root, site) for root in roots]
+        pending = [(root, around) for root in roots]
         while pending:
-            node, site = pending.pop()
+            node, around = pending.pop()
             if node in self._seen:
                 continue
             self._seen.add(node)
             self.folds += isinstance(node, Fold)
             if isinstance(node, Read):
-                self.reads.setdefault(node.tensor, {})[node] = site
+                self.reads.setdefault(node.tensor, {})[node] = around
                 self.readers.setdefault(node.tensor, {})[self] = None
                 added.append(node)
-            pending += site.of_operands(node)
+            pending += around.of_operands(node)
         return added
 
     def finish(self) -> Nest:
@@ -113,9 +113,9 @@ class Group:
         transforms.rewrite_nest(self.nest, lambda update: [(resolve, update.loops)])
         # A constant that is known only now can simplify away a read, and with it the checks behind it.
         present = set(self.nest.nodes()) if self._effects else set()
-        for effect, site in self._effects:
+        for effect, around in self._effects:
             node = resolve(effect)
-            loops = (*site.loops, *(fold.variable for fold in site.folds if not fold.is_ragged))
+            loops = (*around.loops, *(fold.variable for fold in around.folds if not fold.is_ragged))
             if node not in present and node.free <= set(loops):
                 self.nest.checks += transforms.lost_checks([node], Update(tuple(dict.fromkeys(loops)), (), TRUE))
                 present.update(walk(node))

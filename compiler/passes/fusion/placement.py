@@ -121,10 +121,10 @@ class Placement:
         """Whether the group can compute the map for itself at no cost, in the iteration that also stores it."""
         if not stage.is_map or stage.value not in group.reads or stage.result is None:
             return False
-        outer, sites = group.outer_loop, group.reads[stage.value].items()
-        in_step = all(outer is None or outer in read.coordinates for read, _ in sites)
+        outer, uses = group.outer_loop, group.reads[stage.value].items()
+        in_step = all(outer is None or outer in read.coordinates for read, _ in uses)
         is_read_elsewhere = stage.value in self.needed or len(self.readers[stage.value]) > 1
-        times = sum(self.costs.evaluations(read, site) for read, site in sites)
+        times = sum(self.costs.evaluations(read, around) for read, around in uses)
         return in_step and is_read_elsewhere and times <= 2 * self.costs.count(stage.result.type.numel)
 
     def blocks_update_in_place(self, stage: Stage, position: int) -> bool:

@@ -6,13 +6,13 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.dialects import host, launches, loops, sizes
+from kcompile.dialects.queries import captured, device_of, sizes_in
 from kcompile.dialects.types import TensorType
-from kcompile.host.kernels import captured, device_of, sizes_in
 from kcompile.nests import transforms
 from kcompile.nests.scalars import Fold, Read
 from kcompile.nests.writer import write_nest
 from kcompile.passes.fusion import coverage
-from kcompile.passes.fusion.costs import GATHER, Costs, Site
+from kcompile.passes.fusion.costs import GATHER, Costs, Nesting
 from kcompile.passes.fusion.groups import Group
 from kcompile.passes.fusion.placement import Placement
 from kcompile.passes.fusion.stages import Stage, Stages
@@ -110,18 +110,18 @@ class _Planner:
         if reason is not None:
             self.placement.store(stage, reason)
             return True
-        sites = [pair for group in groups for pair in group.reads[stage.value].items()]
+        uses = [pair for group in groups for pair in group.reads[stage.value].items()]
         for group in groups:
             group.inline(stage)
-        self.keep_checks(stage, sites)
+        self.keep_checks(stage, uses)
         return True
 
-    def keep_checks(self, stage: Stage, sites: list[tuple[Read, Site]]) -> bool:
+    def keep_checks(self, stage: Stage, uses: list[tuple[Read, Nesting]]) -> bool:
         lost = [
             transforms.check_of(check, update.loops)
             for update in stage.updates
             for check in transforms.effects(update)
-            if not any(coverage.covers(read, site, update, check, self.never_zero) for read, site in sites)
+            if not any(coverage.covers(read, around, update, check, self.never_zero) for read, around in uses)
         ]
         for check in lost:
             self.placement.store(self.stages.check(check, stage.position, stage.device), "it only checks")
@@ -137,21 +137,21 @@ class _Planner:
         cost, type = self.costs.of_maps[stage.value], stage.result.type
         if cost.folds and len(groups) == 1:
             self.put_rows_outermost(stage, groups[0])
-        sites = [pair for group in groups for pair in group.reads[stage.value].items()]
+        uses = [pair for group in groups for pair in group.reads[stage.value].items()]
         too_long = any(group.is_long for group in groups)
         # Each pass over a row computes again all that came before it, so a chain of them is cut now and then.
-        in_a_pass = any(site.folds or site.loops[-1] in read.free for read, site in sites if site.loops)
+        in_a_pass = any(around.folds or around.loops[-1] in read.free for read, around in uses if around.loops)
         too_long = too_long or (in_a_pass and cost.folds > 2 and any(group.folds >= _MOST_FOLDS for group in groups))
-        if too_long or (len(sites) - 1) * cost.nodes > _MOST_COPIED * (4 if len(sites) == 2 else 1):
+        if too_long or (len(uses) - 1) * cost.nodes > _MOST_COPIED * (4 if len(uses) == 2 else 1):
             return "inlining it would make the code too long"
         elements, moved = self.costs.count(type.numel), self.costs.element(type)
         # Storing computes each element once, and so does the first read that is inlined.
         inlined, stored = 0.0, _LAUNCH + elements * (cost.arithmetic + cost.memory + moved)
         for group in groups:
             fresh: float = elements
-            for read, site in group.reads[stage.value].items():
-                times = self.costs.evaluations(read, site)
-                inlined += times * cost.arithmetic * self.scalar_penalty(read, site)
+            for read, around in group.reads[stage.value].items():
+                times = self.costs.evaluations(read, around)
+                inlined += times * cost.arithmetic * self.scalar_penalty(read, around)
                 if self.costs.is_gather(read):
                     inlined += times * max(cost.reads * GATHER, cost.memory)
                     stored += times * GATHER
@@ -163,10 +163,10 @@ class _Planner:
                 fresh -= first
         return None if inlined <= stored else "computing it again at each read would cost more than storing it"
 
-    def scalar_penalty(self, read: Read, site: Site) -> int:
+    def scalar_penalty(self, read: Read, around: Nesting) -> int:
         """Inside a ragged fold, what does not vary along the row runs one element at a time."""
-        in_ragged = any(fold.is_ragged and fold.variable in read.free for fold in site.folds)
-        return _SCALAR if in_ragged and len(site.loops) > 1 and site.loops[-1] not in read.free else 1
+        in_ragged = any(fold.is_ragged and fold.variable in read.free for fold in around.folds)
+        return _SCALAR if in_ragged and len(around.loops) > 1 and around.loops[-1] not in read.free else 1
 
     def put_rows_outermost(self, stage: Stage, group: Group) -> None:
         """A softmax down a middle dimension runs that loop innermost, so that its folds run once."""
@@ -177,7 +177,7 @@ class _Planner:
         loops_ = updates[0].loops
         rows = [loop for loop in loops_ if any(loop in read.free for read in group.reads[stage.value])]
         order = [*rows, *(loop for loop in loops_ if loop not in rows)]
-        in_folds = any(site.folds for site in group.reads[stage.value].values())
+        in_folds = any(around.folds for around in group.reads[stage.value].values())
         is_fold = isinstance(stage.updates[0].value, Fold) or not in_folds
         if (
             rows

@@ -11,7 +11,6 @@ from kcompile.backends.cuda.driver import DriverError
 from kcompile.backends.cuda.emit.entry import Entry
 from kcompile.backends.cuda.emit.intrinsics import TRUE, Thread
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
-from kcompile.backends.simulator.faults import SanitizerError
 from kcompile.passes import pipeline
 
 
@@ -184,7 +183,9 @@ def test_without_a_gpu_ptx_is_emitted_and_nothing_runs():
 
 def test_without_its_bounds_check_a_kernel_is_caught(monkeypatch):
     monkeypatch.setattr(Entry, "bound", lambda self, op, given, size, mask: (given, TRUE))
-    with pytest.raises(SanitizerError, match=r"(?s)out-of-bounds access in kernel k_gather.*x\[index\].*thread \d+ of"):
+    with pytest.raises(
+        kcompile.LaunchError, match=r"(?s)out-of-bounds access in kernel k_gather.*x\[index\].*thread \d+ of"
+    ):
         simulated(gather)(torch.ones(5), BAD)
 
 
@@ -199,7 +200,7 @@ def test_without_its_bounds_check_a_kernel_is_caught(monkeypatch):
 def test_without_any_one_barrier_a_kernel_is_caught(monkeypatch, deleted, fn, arguments):
     barrier, calls = Thread.barrier, iter(range(100))
     monkeypatch.setattr(Thread, "barrier", lambda self: None if next(calls) == deleted else barrier(self))
-    with pytest.raises(SanitizerError, match="data race|uninitialised read"):
+    with pytest.raises(kcompile.LaunchError, match="data race|uninitialised read"):
         simulated(fn)(*arguments)
 
 

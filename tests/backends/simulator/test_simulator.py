@@ -1,5 +1,6 @@
 """The simulator, checked without our compiler: on kernels that nvcc compiles, and on PTX written by hand."""
 
+import linecache
 import shutil
 import subprocess
 from pathlib import Path
@@ -176,8 +177,8 @@ def test_planted_fault(run, name, blocks, arguments, kind, who):
     with pytest.raises(SanitizerError) as caught:
         run(name, blocks, 64, *arguments)
     text = str(caught.value)
-    assert text.startswith(f"{kind} in kernel {name}\n  kernels.cu:")
-    assert f"// {name}\n" in text and who in text
+    assert text.startswith(f"{kind} in kernel {name}\n  kernels.cu:") and who in text
+    assert linecache.getline(*caught.value.line).endswith(f"// {name}\n")
 
 
 def test_a_gap_of_a_strided_view_is_out_of_bounds(run):

@@ -1,0 +1,66 @@
+"""What passes and backends ask of an op and of everything inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xdsl.ir import Operation, SSAValue
+
+from kcompile.dialects import loops, scalars
+from kcompile.dialects.literals import ArgumentsAttr
+from kcompile.dialects.sizes import Expr, Size
+from kcompile.dialects.syntax import SizesAttr
+from kcompile.dialects.types import TensorType
+
+
+def captured(op: Operation) -> list[SSAValue]:
+    """The values from outside that `op`, or anything inside it, uses."""
+    if not op.regions:
+        return list(dict.fromkeys(op.operands))
+    inside: set[SSAValue] = set()
+    used: dict[SSAValue, None] = {}
+    for inner in op.walk():
+        used.update(dict.fromkeys(inner.operands))
+        inside.update(inner.results)
+        inside.update(argument for region in inner.regions for block in region.blocks for argument in block.args)
+    return [value for value in used if value not in inside]
+
+
+def sizes_in(op: Operation) -> Iterator[Size]:
+    """Every size expression that `op`, or anything inside it, depends on."""
+    for inner in op.walk():
+        for value in (*inner.operands, *inner.results):
+            if isinstance(value.type, TensorType):
+                yield from (*value.type.shape, *value.type.strides)
+        for attribute in (*inner.properties.values(), *inner.attributes.values()):
+            if isinstance(attribute, SizesAttr):
+                yield from attribute.data
+            elif isinstance(attribute, ArgumentsAttr):
+                yield from (leaf for leaf in attribute.data.leaves() if isinstance(leaf, Expr))
+
+
+def nests_in(op: Operation) -> list[loops.NestOp]:
+    """Every nest inside `op`, in program order."""
+    found = []
+    for inner in (inner for region in op.regions for inner in region.block.ops):
+        if isinstance(inner, loops.NestOp):
+            found.append(inner)
+        elif not isinstance(inner, loops.KernelOp):
+            found += nests_in(inner)
+    return found
+
+
+def device_of(kernel: Operation) -> str:
+    """Where a kernel runs: all its tensors are on one device."""
+    values = kernel.results or captured(kernel)
+    return next((value.type.device for value in values if isinstance(value.type, TensorType)), "cpu")
+
+
+def runs_on(kernel: Operation, device_type: str) -> bool:
+    return device_of(kernel).partition(":")[0] == device_type
+
+
+def raises(op: Operation) -> bool:
+    if isinstance(op, scalars.BoundOp):
+        return op.mode.data in scalars.RAISING_MODES
+    return isinstance(op, scalars.CheckOp | loops.GroupOp)
