@@ -14,14 +14,12 @@ import torch
 from torch import Tensor
 
 from kcompile.errors import CompileError, message
-from kcompile.trace import private
+from kcompile.trace import private, views
 from kcompile.trace.graph import Bind, Control, Generated, Graph, Meta, Node, Output, Require, Value, leaves, mapped
 from kcompile.trace.recorder import active
 from kcompile.trace.storages import Scope
 from kcompile.trace.symbols import kind_of, symbols_in
 from kcompile.trace.user_code import line_of
-
-aten = torch.ops.aten
 
 Mask = tuple[bool, ...]
 
@@ -215,8 +213,7 @@ def _replay_batched(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return list(target.again(*args))
     if node.binds or isinstance(target, Generated):
         raise recorder.refusal("under vmap, a number or a size would differ from one sample to the next")
-    op = aten.reshape.default if target is aten.view.default else target
-    return list(leaves(op(*args, **kwargs)))
+    return list(leaves(views.BATCHED.get(target, target)(*args, **kwargs)))
 
 
 class Operands:

@@ -65,6 +65,16 @@ _INVERSES: dict[Any, Callable[[tuple[Any, ...], Meta], tuple[Any, ...]]] = {
 }
 
 
+def _select_scatter(base: torch.Tensor, row: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
+    """torch's batching rule takes no symbol for the index, and a loop's is one."""
+    place = torch.full((1,), index, dtype=torch.int64, device=base.device)
+    return aten.index_put(base, [*[None] * (dim % base.dim()), place], row.unsqueeze(dim).to(base.dtype))
+
+
+BATCHED = {aten.view.default: aten.reshape.default, aten.select_scatter.default: _select_scatter}
+"""What stands in for a recorded op when `vmap` runs it again."""
+
+
 def is_view(op: Any) -> bool:
     return op.is_view or op in RESHAPES or op in SPLITS
 
