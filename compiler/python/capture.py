@@ -121,6 +121,7 @@ class _Attempt:
         self.watch = self.inputs.watch = Watch(history, symbols, self.inputs.from_spec)
         self.session = Session(self.recorder, self.watch, self.inputs, plan.may_roll, plan.forks, path)
         self.recorder.lift, self.recorder.retakes_views = self.inputs.lift, plan.retakes_views
+        self.recorder.is_strict = target.options.strict
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
         try:

@@ -77,6 +77,7 @@ class Recorder:
         self.unknown: dict[Any, str] = {}  # and of the others, with their lines
         self.fixed_line: Line | None = None
         self.differentiating = False
+        self.is_strict = False  # library calls will be refused, so a rule that has the choice makes none
         self.count = self.draws = 0  # of nodes, and of those that are random
         self.aliases: dict[int, Alias] = {}
         self._storages: dict[int, Storage] = {}
