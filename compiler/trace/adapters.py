@@ -19,7 +19,7 @@ from torch import Tensor
 from kcompile.python.paths import truth
 from kcompile.python.rewrite import rewritten
 from kcompile.python.session import session
-from kcompile.trace import derivatives, devices, linalg, private
+from kcompile.trace import derivatives, devices, linalg, private, recurrent
 from kcompile.trace.graph import leaves, same_extents
 from kcompile.trace.recorder import NeedsWholeStorage, active
 from kcompile.trace.symbols import SYMBOLIC, is_unbacked
@@ -255,7 +255,7 @@ _Tensor: Any = Tensor
 ADAPTERS: dict[Any, Callable[..., Any]] = {
     **derivatives.RULES,
     **linalg.RULES,
-    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _without_vendor_kernels),
+    **recurrent.RULES,
     F.ctc_loss: _ctc_loss,
     **dict.fromkeys([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm], _without_vendor_kernels),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexing),

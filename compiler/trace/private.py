@@ -231,3 +231,12 @@ def has_cpu_kernel(op: OpOverload) -> bool:
 
 def decomposition_of(op: OpOverload) -> Any:
     return torch._decomp.decomposition_table.get(op)
+
+
+def has_fused_lstm(dtype: torch.dtype) -> bool:
+    """Whether eager hands an LSTM of this dtype on the CPU to oneDNN."""
+    if not torch.backends.mkldnn.is_available() or not torch._C._get_mkldnn_enabled():
+        return False
+    if dtype is torch.float16:
+        return not torch.is_grad_enabled() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype is torch.float32 or (dtype is torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
