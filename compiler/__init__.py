@@ -3,20 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kcompile.api import check, compilations, compile
 from kcompile.backend import register_backend
 from kcompile.errors import BackendUnavailable, BoundsError, CompileError, DeviceError, Error, LaunchError
-from kcompile.inspection import emit, explain
 from kcompile.specs import spec
 
 if TYPE_CHECKING:
+    from kcompile.api import check, compilations, compile
+    from kcompile.inspection import emit, explain
     from kcompile.kernels.elementwise import elementwise
     from kcompile.kernels.expressions import prange
     from kcompile.kernels.indexed import indexed
     from kcompile.kernels.kernel import kernel
 
-# These need the whole compiler, so they are imported when they are first used.
+# These are imported when they are first used: a program that is only loaded and run needs none of the front end.
 _MODULE_OF = {
+    **dict.fromkeys(["check", "compilations", "compile"], "kcompile.api"),
+    **dict.fromkeys(["emit", "explain"], "kcompile.inspection"),
     "elementwise": "kcompile.kernels.elementwise",
     "indexed": "kcompile.kernels.indexed",
     "kernel": "kcompile.kernels.kernel",

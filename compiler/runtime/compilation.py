@@ -53,12 +53,18 @@ class Compilation:
                     if pipeline.verify_each_pass:
                         self.module.verify()
 
+    @property
+    def source(self) -> str:
+        """The module as it is now."""
+        stream = io.StringIO()
+        with pipeline.compiling():
+            Printer(stream, print_debuginfo=True).print_op(self.module)
+        return stream.getvalue() + "\n"
+
     def text(self, stage: str) -> str:
         if stage in self._stages:
             self._advance(stage)
-            stream = io.StringIO()
-            Printer(stream, print_debuginfo=True).print_op(self.module)
-            return stream.getvalue() + "\n"
+            return self.source
         if stage not in self.backend.stages:
             known = ", ".join((*self._stages, *self.backend.stages))
             raise CompileError(f"target {self.backend.name!r} has no stage {stage!r}; its stages are {known}")

@@ -7,30 +7,31 @@ compute: `no_grad`, custom Functions and torch's formulas all hold. The derivati
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kcompile.errors import CompileError, message
-from kcompile.trace import private, views
+from kcompile.runtime.autograd import all_batched, batch_first
+from kcompile.runtime.program import Mask
+from kcompile.trace import private, tape, views
 from kcompile.trace.graph import Bind, Control, Generated, Graph, Meta, Node, Output, Require, Value, leaves, mapped
 from kcompile.trace.recorder import active
 from kcompile.trace.storages import Scope
 from kcompile.trace.symbols import kind_of, symbols_in
-from kcompile.trace.user_code import line_of
-
-Mask = tuple[bool, ...]
 
 
 class Block:
-    """`parameters` and `results` are traced tensors and numbers. A tensor parameter is a leaf of the tape."""
+    """`parameters` and `results` are traced tensors and numbers. A parameter with a gradient is a port of the tape."""
 
     def __init__(self, scope: Scope, parameters: Sequence[Any], graph: Graph, results: Sequence[Any]) -> None:
         self.scope, self.parameters, self.graph, self.results = scope, list(parameters), graph, list(results)
         with private.without_torch_function():
-            self.differentiable: Mask = tuple(isinstance(item, Tensor) and item.requires_grad for item in parameters)
+            # A tensor that is no leaf any more began without a gradient, and has gained one in place.
+            self.ports = [tape.port_of(item) if getattr(item, "is_leaf", True) else None for item in parameters]
+            self.differentiable: Mask = tuple(port is not None for port in self.ports)
             self.on_tape: Mask = tuple(isinstance(item, Tensor) and item.requires_grad for item in results)
         self._derivatives: dict[tuple[Mask, Mask], Block] = {}
 
@@ -53,15 +54,29 @@ class Block:
 
     def _differentiate(self, wanted: Mask, given: Mask) -> Block:
         recorder = active()
-        results, parameters = selected(self.results, given), selected(self.parameters, wanted)
+        results, inputs = selected(self.results, given), selected(self.graph.inputs, wanted)
         with recorder.inside(self.scope), recorder.at(None):
             seeds = [recorder.add_input(Meta.of(result).dense(), True, writable=False) for result in results]
-            found = gradients(results, parameters, [seed.leaf for seed in seeds], create_graph=True)
-            found = [torch.zeros_like(p) if g is None else g for p, g in zip(parameters, found, strict=True)]
+            roots, cotangents = list(map(tape.port_of, results)), [seed.leaf for seed in seeds]
+            found: list[Any] = tape.gradients(roots, cotangents, selected(self.ports, wanted), self.ports, True)
+            pairs = zip(inputs, found, strict=True)
+            found = [torch.zeros_like(recorder.holding(item)) if g is None else g for item, g in pairs]
             outputs = [recorder.output(gradient) for gradient in found]
         graph = Graph([*self.graph.inputs, *(seed.value for seed in seeds)], outputs, assumptions(self.scope))
         check_repeatable(graph)
         return Block(self.scope, [*self.parameters, *(seed.leaf for seed in seeds)], graph, found)
+
+    def reaches(self, given: Collection[int]) -> list[tape.Flag]:
+        """For each parameter: whether a run's gradient gets there from the results at these positions."""
+        with active().inside(self.scope):
+            return tape.reached([tape.port_of(self.results[position]) for position in sorted(given)], self.ports)
+
+    def giving(self, results: Sequence[Any]) -> Block:
+        """The same trace, with other results."""
+        recorder = active()
+        with recorder.inside(self.scope):
+            graph = Graph(self.graph.inputs, list(map(recorder.output, results)), assumptions(self.scope))
+        return Block(self.scope, self.parameters, graph, results)
 
 
 class BatchedBlock(Block):
@@ -79,6 +94,9 @@ class BatchedBlock(Block):
         traced = trace(self._run, examples, inner.differentiable)
         super().__init__(traced.scope, traced.parameters, traced.graph, traced.results)
         self.on_tape = inner.on_tape
+
+    def reaches(self, given: Collection[int]) -> list[tape.Flag]:
+        return list(self.differentiable)
 
     def _run(self, *parameters: Any) -> list[Any]:
         results: list[Any] = []
@@ -129,26 +147,6 @@ def is_inexact(item: Any) -> bool:
 def assumptions(scope: Scope) -> list[Node]:
     """The checks on symbols. A slice of the scope repeats them, because its types rely on them."""
     return [node for node in scope.effects if isinstance(node.target, Require) and node.target.is_assumption]
-
-
-def gradients(
-    results: Sequence[Tensor], parameters: Sequence[Tensor], seeds: Sequence[Tensor], create_graph: bool
-) -> list[Tensor | None]:
-    """`torch.autograd.grad`, leaving the tape as it is, with None for a parameter that nothing depends on."""
-    on_tape = [result.requires_grad for result in results]
-    wanted = [parameter.requires_grad for parameter in parameters]
-    if not any(on_tape) or not any(wanted):
-        return [None] * len(parameters)
-    with private.without_autocast(), private.enable_python_dispatcher() if active().symbols.in_use else torch.no_grad():
-        try:
-            found = private.run_backward(
-                selected(results, on_tape), selected(seeds, on_tape), selected(parameters, wanted), create_graph
-            )
-        except private.GuardOnDataDependentSymNode as error:
-            raise CompileError(
-                message("this derivative asks for a value from a tensor's data", line_of(error))
-            ) from error
-    return spread(found, wanted)
 
 
 def trace(function: Callable[..., Sequence[Any]], examples: Sequence[Any], differentiable: Sequence[bool]) -> Block:
@@ -230,15 +228,11 @@ class Operands:
         off_tape = selected(results, [not flag for flag in on_tape])
         ctx.mark_non_differentiable(*(item for item in off_tape if isinstance(item, Tensor)))
 
-
-def batch_first(operands: Sequence[Any], dims: Sequence[int | None]) -> tuple[list[Any], Mask]:
-    moved = [item if dim is None else item.movedim(dim, 0) for item, dim in zip(operands, dims, strict=True)]
-    return moved, tuple(dim is not None for dim in dims)
-
-
-def all_batched(results: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
-    """What a Function's vmap rule returns."""
-    return tuple(results), tuple(0 if isinstance(item, Tensor) else None for item in results)
+    @staticmethod
+    def by_edge(ctx: Any, flags: Sequence[tape.Flag]) -> list[tape.Flag]:
+        """From a flag for each operand to one for each edge. Every tensor has an edge, a condition too."""
+        found = selected(flags, [isinstance(operand, Tensor) for operand in ctx.operands])
+        return [False] * (len(ctx.next_functions) - len(found)) + found
 
 
 class _Call(torch.autograd.Function):
@@ -248,7 +242,7 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.block = inputs[0]
+        ctx.block, ctx.reaches = inputs[0], _reached_through_call
         Operands.keep(ctx, inputs[1:], output, ctx.block.on_tape)
 
     @staticmethod
@@ -261,6 +255,15 @@ class _Call(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple[Any, ...], block: Block, *operands: Any) -> tuple[Any, ...]:
         moved, batched = batch_first(operands, in_dims[1:])
         return all_batched(call(BatchedBlock(block, batched, info.batch_size), moved))
+
+
+def _reached_through_call(ctx: Any, given: Collection[int]) -> list[tape.Flag]:
+    flags = ctx.block.reaches(given)
+    varying = {id(flag): flag for flag in flags if not isinstance(flag, bool)}
+    if varying:
+        with active().at(ctx.line), torch.no_grad():
+            varying = dict(zip(varying, call(ctx.block.giving(list(varying.values())), ctx.operands), strict=True))
+    return Operands.by_edge(ctx, [varying.get(id(flag), flag) for flag in flags])
 
 
 def call(block: Block, operands: Sequence[Any]) -> list[Any]:

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from kcompile.errors import BackendUnavailable, CompileError, DeviceError, Error, message
+from kcompile.errors import BackendUnavailable, CompileError, DeviceError, message
 from kcompile.passes import pipeline
+from kcompile.runtime import loading
+from kcompile.runtime.arguments import Checked, Run
 from kcompile.runtime.compilation import Compilation
+from kcompile.runtime.program import Function, Layout, Signature
 from kcompile.trace import private
-from kcompile.trace.generated import Source, tuple_of
+from kcompile.trace.devices import Placement
 from kcompile.trace.graph import Graph, Meta, Value
 from kcompile.trace.importer import Imported
 from kcompile.trace.intercept import LOCK
+from kcompile.trace.recorder import Recorder
 from kcompile.trace.symbols import Printer
-
-if TYPE_CHECKING:
-    from kcompile.trace.stages import Stage
-
-Run = Callable[..., tuple[Any, ...]]
 
 
 class _UnavailableAndElsewhere(BackendUnavailable, DeviceError):
@@ -30,141 +27,107 @@ class _UnavailableAndElsewhere(BackendUnavailable, DeviceError):
     __module__, __qualname__ = "kcompile", "BackendUnavailable"
 
 
-class _made_once:
+class made_once:
     """`cached_property` under the compiler's lock. Python 3.11's has a lock of its own, and the two would deadlock."""
 
-    def __init__(self, make: Callable[[Any], Run]) -> None:
+    def __init__(self, make: Any) -> None:
         self._make = make
 
-    def __get__(self, owner: Any, kind: type) -> Run:
+    def __get__(self, owner: Any, kind: type) -> Any:
         with LOCK:
             if self._make.__name__ not in vars(owner):
                 vars(owner)[self._make.__name__] = self._make(owner)
             return vars(owner)[self._make.__name__]
 
 
+@dataclass(eq=False)
 class Executable:
-    def __init__(
-        self,
-        stage: Stage,
-        name: str,
-        graph: Graph,
-        results: Sequence[Meta | None],
-        written: Sequence[Value] = (),
-        layouts: Mapping[Value, Meta] | None = None,
-    ) -> None:
-        """`layouts` gives the strides of the inputs that do not arrive as they were traced."""
-        self.stage, self.name, self.graph, self.results = stage, name, graph, results
-        self.written, self.layouts = written, layouts or {}
+    name: str
+    recorder: Recorder
+    placement: Placement
+    assumed: list[Any]  # the guards on symbols that the caller has checked
+    graph: Graph
+    results: Sequence[Meta | None]
+    written: Sequence[Value] = ()
+    layouts: Mapping[Value, Meta] = field(default_factory=dict)  # of the inputs that do not arrive as they were traced
 
     def imported(self) -> Imported:
         """A new module each time, since passes rewrite it."""
-        stage = self.stage
         with LOCK, pipeline.compiling():
             return Imported(
-                self.name, self.graph, self.results, self.written, self.layouts, stage.recorder, stage.placement
+                self.name, self.graph, self.results, self.written, self.layouts, self.recorder, self.placement
             )
 
     def compiled(self, imported: Imported) -> Compilation:
-        placement = self.stage.placement
-        return Compilation(imported.module, placement.backend, str(placement.device))
+        return Compilation(imported.module, self.placement.backend, str(self.placement.device))
 
     def inspected(self) -> Compilation:
         """A compilation on which no pass has run yet. Checking `strict` runs them all, so it has one of its own."""
-        if self.stage.placement.strict:
+        if self.placement.strict:
             self._check_strict(self.compiled(self.imported()))
         return self.compiled(self.imported())
 
     def _check_strict(self, compilation: Compilation) -> None:
-        if self.stage.placement.strict and (calls := compilation.library_calls):
+        if self.placement.strict and (calls := compilation.library_calls):
             line = next(iter(calls[0].lines), None)
             names = ", ".join(dict.fromkeys(call.name for call in calls))
             raise CompileError(message(f"strict=True, but {self.name} needs a library call: {names}", line))
 
-    @_made_once
+    @made_once
     def run(self) -> Run:
         """The program. It trusts its arguments to be as they were traced."""
         with private.without_modes(), private.without_transforms():
+            self._check_available()
             imported = self.imported()
-            self._check_available(imported)
             self._check_strict(compilation := self.compiled(imported))
             run = compilation.load()
-        if imported.constants:
-            run = _with_constants(run, imported.constants)
-        return _with_own_errors(run, imported.errors) if imported.errors else run
+        return loading.completed(run, imported.constants, self._written_positions(), imported.errors)
 
-    def _check_available(self, imported: Imported) -> None:
+    def _check_available(self) -> None:
         try:
-            self.stage.placement.backend.check_available()
+            self.placement.backend.check_available()
         except BackendUnavailable as unavailable:
             try:
-                self.compiled(imported).text("loops")
+                self.compiled(self.imported()).text("loops")
             except DeviceError as elsewhere:
                 raise _UnavailableAndElsewhere(f"{unavailable}\nBesides, {elsewhere}") from None
             raise
 
-    @_made_once
+    @made_once
     def checked(self) -> Run:
         """The program, for arguments that no guard has seen: cotangents, saved tensors, and batches."""
-        run, source = self.run, Source()
-        symbols = self.stage.recorder.symbols
-        printer, lines = Printer(symbols), []
-        names = [f"a{position}" for position in range(len(self.graph.inputs))]
-        for name, item in zip(names, self.graph.inputs, strict=True):
+        return Checked(self.run, self._signature(self.assumed))
+
+    def function(self, assumed: Sequence[Any]) -> Function:
+        """All of it as data. The caller checks the `assumed` guards."""
+        imported = self.imported()
+        with private.on_real_tensors():
+            constants = tuple(map(loading.constant_of, imported.constants))
+        errors = {text: loading.names_of(kind) for text, kind in imported.errors.items()}
+        return Function(self.compiled(imported).source, self._signature(assumed), constants, errors)
+
+    def _written_positions(self) -> tuple[int, ...]:
+        written = set(self.written)
+        return tuple(at for at, item in enumerate(self.graph.inputs) if isinstance(item, Value) and item in written)
+
+    def _signature(self, assumed: Sequence[Any]) -> Signature:
+        symbols = self.recorder.symbols
+        printer, known, written = Printer(symbols), set(assumed), set(self.written)
+
+        def layout(meta: Meta) -> Layout:
+            shape, strides = (tuple(map(printer.number, extents)) for extents in (meta.shape, meta.strides))
+            return Layout(str(meta.dtype).removeprefix("torch."), str(self.placement.real(meta.device)), shape, strides)
+
+        def argument(item: Any) -> Layout | str | None:
             if not isinstance(item, Value):
-                lines.append(f"{next(iter(item.node._expr.free_symbols))} = {name}")
-        for condition in symbols.conditions():
-            if condition not in self.stage.assumed:
-                lines.append(f"if not ({printer.doprint(condition)}): {source.constant(_outside_assumptions)}()")
-        for name, item in zip(names, self.graph.inputs, strict=True):
-            if isinstance(item, Value) and self.graph.uses(item):
-                meta = self.layouts.get(item, item.meta)
-                shape, strides = (tuple_of(map(printer.number, part)) for part in (meta.shape, meta.strides))
-                dtype, device = source.constant(meta.dtype), source.constant(self.stage.placement.real(meta.device))
-                lines.append(f"{name} = {source.constant(_conformed)}({name}, {shape}, {strides}, {dtype}, {device})")
-        return source.function(", ".join(names), [*lines, f"return {source.constant(run)}({', '.join(names)})"])
+                return str(next(iter(item.node._expr.free_symbols)))
+            meta = self.layouts.get(item, item.meta)
+            gives_symbols = not all(isinstance(extent, int) for extent in (*meta.shape, *meta.strides))
+            return layout(meta) if self.graph.uses(item) or item in written or gives_symbols else None
 
-
-def _conformed(
-    tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    if tensor.device != device:
-        raise DeviceError(message(f"a tensor of the backward pass is on {tensor.device}, and was on {device}"))
-    if tensor.shape != shape or tensor.dtype is not dtype:
-        raise Error(message(f"a {dtype} tensor of shape {list(shape)} has changed since the forward pass"))
-    if tensor.stride() == strides and not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()):
-        return tensor
-    result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
-    result[once].copy_(tensor[once])
-    return result
-
-
-def _outside_assumptions() -> None:
-    raise CompileError(
-        message(
-            "this backward pass was compiled for other sizes, and holds only for those",
-            details=["Compile the function anew for these sizes."],
+        return Signature(
+            tuple(map(argument, self.graph.inputs)),
+            tuple(meta and layout(meta) for meta in self.results),
+            self._written_positions(),
+            tuple(printer.doprint(condition) for condition in symbols.conditions() if condition not in known),
         )
-    )
-
-
-def _with_constants(run: Run, constants: list[Tensor]) -> Run:
-    return lambda *arguments: run(*arguments, *constants)
-
-
-def _with_own_errors(run: Run, errors: dict[str, type[BaseException]]) -> Run:
-    """A `raise` in the user's code keeps its type."""
-
-    def run_and_retype(*arguments: Any) -> tuple[Any, ...]:
-        try:
-            return run(*arguments)
-        except Error as error:
-            kind = next((kind for text, kind in errors.items() if str(error).startswith(text)), None)
-            if kind is None:
-                raise
-            own = kind.__new__(kind)
-            own.args = error.args
-            raise own from None
-
-    return run_and_retype

@@ -9,9 +9,9 @@ keeps the nodes' features and the edges' indices, and never their edges-by-featu
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Sequence
 
-import networkx
 import torch
 
 from kcompile.trace import views
@@ -53,9 +53,7 @@ def saved_values(
     used = [operand for node in joint.nodes if node.order > boundary for operand in node.operands]
     needed = [value for value in (*used, *joint.outputs) if isinstance(value, Value) and is_forward(value)]
     returned = set(needed).intersection(output for output in forward.outputs if isinstance(output, Value))
-    flow = networkx.DiGraph()
-    flow.add_nodes_from(["computed", "needed"])
-    flow.add_edges_from(((value, "out"), "needed") for value in needed)
+    flow = _Flow()
     pending, values = list(dict.fromkeys(needed)), dict.fromkeys(needed)
     while pending:
         value = pending.pop()
@@ -67,14 +65,58 @@ def saved_values(
         is_view = (
             value.node is not None and isinstance(value.node.target, OpOverload) and views.is_view(value.node.target)
         )
-        flow.add_edge((value, "in"), (value, "out"), capacity=size + 1 + is_view)  # saving a view takes a copy
+        flow.add((value, "in"), (value, "out"), size + 1 + is_view)  # saving a view takes a copy
         if value in inputs or value.node is None or not is_recomputable(value.node):
-            flow.add_edge("computed", (value, "in"))
+            flow.sources.add((value, "in"))
             continue
         for operand in value.node.operands:
-            flow.add_edge((operand, "out"), (value, "in"))
+            flow.add((operand, "out"), (value, "in"), math.inf)
             if operand not in values:
                 values[operand] = None
                 pending.append(operand)
-    _, (before, after) = networkx.minimum_cut(flow, "computed", "needed")
-    return [value for value in values if (value, "in") in before and (value, "out") in after]
+    after = flow.sinks_side([(value, "out") for value in needed])
+    return [value for value in values if (value, "in") not in after and (value, "out") in after]
+
+
+class _Flow:
+    """A minimum cut, by augmenting paths from one sink after another.
+
+    Each search ends at the nearest value that cannot be recomputed, and no later one enters what a failed one has
+    seen. So the work grows with the size of the graph, where a general algorithm's grows with its square.
+    """
+
+    def __init__(self) -> None:
+        self.sources: set[Hashable] = set()
+        self._room: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)  # by an edge's head, and then its tail
+
+    def add(self, tail: Hashable, head: Hashable, capacity: float) -> None:
+        self._room[head][tail] = capacity
+        self._room[tail].setdefault(head, 0)
+
+    def sinks_side(self, sinks: Sequence[Hashable]) -> set[Hashable]:
+        cut_off: set[Hashable] = set()
+        for sink in sinks:
+            while sink not in cut_off:
+                heads: dict[Hashable, Hashable] = {sink: None}
+                queue = deque([sink])
+                while queue and queue[0] not in self.sources:
+                    head = queue.popleft()
+                    for tail, room in self._room[head].items():
+                        if room and tail not in heads and tail not in cut_off:
+                            heads[tail] = head
+                            queue.append(tail)
+                if queue:
+                    self._augment(queue[0], heads)
+                else:
+                    cut_off.update(heads)
+        return cut_off
+
+    def _augment(self, tail: Hashable, heads: dict[Hashable, Hashable]) -> None:
+        path = []
+        while (head := heads[tail]) is not None:
+            path.append((tail, head))
+            tail = head
+        amount = min(self._room[head][tail] for tail, head in path)
+        for tail, head in path:
+            self._room[head][tail] -= amount
+            self._room[tail][head] += amount

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -70,10 +71,9 @@ transforms_active = torch._C._are_functorch_transforms_active
 function_modes = torch._C._len_torch_function_stack
 running_backward_node = torch._C._current_autograd_node
 next_backward_node_number = torch.autograd._get_sequence_nr
-backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 replaying_views = torch.autograd._force_original_view_tracking
 bump_versions = torch._C._increment_version
-is_legacy_batched = _functorch.is_legacy_batchedtensor
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 is_transformed = _functorch.is_functorch_wrapped_tensor
 
 # These take tensors without consulting a TorchFunctionMode. Each is an owner and an attribute name.
@@ -141,9 +141,19 @@ def run_backward(
     )
 
 
-def direct_apply(function: Any) -> Any:
-    """A Function's `apply` without the microseconds of Python that look for `torch.func` transforms."""
-    return super(FUNCTION_BASE, function).apply
+@cache
+def may_save_tensors(kind: type) -> bool:
+    """Of a class of autograd's nodes."""
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
+
+
+def saves_result(node: Any, number: int) -> bool:
+    return any(hasattr(type(node), f"_raw_saved_result{suffix}") for suffix in ("", number))
+
+
+def input_metadata(edge: Any) -> Any:
+    """The `shape` and `dtype` of the gradient that flows along an edge and, in later versions, its `device`."""
+    return edge.node._input_metadata[edge.output_nr]
 
 
 def without_dynamo(function: Any) -> Any:

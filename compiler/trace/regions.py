@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kcompile.trace import blocks
-from kcompile.trace.blocks import BatchedBlock, Block, Mask, Operands, call, selected, spread
+from kcompile.runtime.autograd import all_batched, batch_first
+from kcompile.runtime.program import Mask
+from kcompile.trace import blocks, tape
+from kcompile.trace.blocks import BatchedBlock, Block, Operands, call, selected, spread
 from kcompile.trace.graph import Control, If, Loop, Meta, Value, leaves, same_extents
 from kcompile.trace.recorder import active
-from kcompile.trace.symbols import kind_of, symbols_in
+from kcompile.trace.symbols import kind_of, settled, symbols_in
 
 aten = torch.ops.aten
 
@@ -114,7 +116,7 @@ class _Branch(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.branch, ctx.condition = inputs[:2]
+        ctx.branch, ctx.condition, ctx.reaches = *inputs[:2], _reached_through_branch
         pairs = zip(ctx.branch.then.on_tape, ctx.branch.otherwise.on_tape, strict=True)
         Operands.keep(ctx, inputs[2:], output, [a or b for a, b in pairs])
 
@@ -127,17 +129,29 @@ class _Branch(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], branch: Branch, condition: Any, *operands: Any) -> tuple[Any, ...]:
-        moved, batched = blocks.batch_first(operands, in_dims[2:])
+        moved, batched = batch_first(operands, in_dims[2:])
         arms = (branch.then, branch.otherwise)
         if in_dims[1] is None:
             whole = Branch(*(BatchedBlock(arm, batched, info.batch_size) for arm in arms))
-            return blocks.all_batched(whole(condition, moved))
+            return all_batched(whole(condition, moved))
         outcomes = []
         for arm, mask in zip(arms, (condition, ~condition), strict=True):
             gated, has_batch = _gated(mask, moved, batched, arm)
             each = BatchedBlock(arm, has_batch, info.batch_size)
             outcomes.append(_unless_empty(mask, each, gated) if _can_fail(arm) else call(each, gated))
-        return blocks.all_batched([_blend(condition, *pair) for pair in zip(*outcomes, strict=True)])
+        return all_batched([_blend(condition, *pair) for pair in zip(*outcomes, strict=True)])
+
+
+def _reached_through_branch(ctx: Any, given: Set[int]) -> list[tape.Flag]:
+    arms = ctx.branch.then, ctx.branch.otherwise
+    pairs = list(zip(*(arm.reaches(given) for arm in arms), strict=True))
+    differing = {(id(a), id(b)): (a, b) for a, b in pairs if a is not b}
+    chosen = {}
+    if differing:
+        tests = [arm.giving([pair[side] for pair in differing.values()]) for side, arm in enumerate(arms)]
+        with active().at(ctx.line), torch.no_grad():
+            chosen = dict(zip(differing, Branch(*tests)(ctx.condition, ctx.operands), strict=True))
+    return Operands.by_edge(ctx, [chosen.get((id(a), id(b)), a) for a, b in pairs])
 
 
 # ---- loops
@@ -184,7 +198,7 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.loop, limit, ctx.condition = inputs[:3]
+        ctx.loop, limit, ctx.condition, ctx.reaches = *inputs[:3], _reached_through_loop
         ctx.is_counted = ctx.condition is True and ctx.loop.always_continues
         ctx.steps = limit if ctx.is_counted else output[0]
         Operands.keep(ctx, inputs[3:], output, ctx.loop.body.differentiable[: 1 + ctx.loop.carried])
@@ -197,7 +211,7 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], loop: Repeat, *args: Any) -> tuple[Any, ...]:
-        (limit, condition, *moved), (_, _, *batched) = blocks.batch_first(args, in_dims[1:])
+        (limit, condition, *moved), (_, _, *batched) = batch_first(args, in_dims[1:])
         size, count = info.batch_size, loop.carried
         for position, operand in enumerate(moved[:count]):
             if isinstance(operand, Tensor) and not batched[position]:
@@ -205,7 +219,7 @@ class _Repeat(torch.autograd.Function):
         tensors = [item for item in (condition, loop.body.results[0]) if isinstance(item, Tensor)]
         if not tensors:
             whole = Repeat(BatchedBlock(loop.body, (False, *batched), size), count)
-            return blocks.all_batched(whole(limit, condition, moved))
+            return all_batched(whole(limit, condition, moved))
 
         def per_sample(flag: Any) -> Tensor:
             flag = flag if isinstance(flag, Tensor) else torch.scalar_tensor(flag, dtype=torch.bool)
@@ -222,7 +236,32 @@ class _Repeat(torch.autograd.Function):
         running = per_sample(condition)
         steps, _, *finals = loop_of(limit, running.any(), step, [running, *moved[:count]], moved[count:])
         finals = [item if isinstance(item, Tensor) else blocks.result_like(item) for item in finals]
-        return blocks.all_batched([steps, *finals])
+        return all_batched([steps, *finals])
+
+
+def _reached_through_loop(ctx: Any, given: Set[int]) -> list[tape.Flag]:
+    """An invariant value is reached if some step uses it for a carried value that a gradient may get to."""
+    body, count = ctx.loop.body, ctx.loop.carried
+    while True:
+        flags = body.reaches(given)
+        earlier = {position for position in range(1, 1 + count) if flags[position] is not False}
+        if earlier <= given:
+            break
+        given = given | earlier
+    invariant = flags[1 + count :]
+    varying = {id(flag): flag for flag in invariant if not isinstance(flag, bool)}
+    ever = {id(True): settled(ctx.steps > 0), id(False): False}
+    if varying:
+        probe = body.giving([*body.results[1:], *varying.values()])
+
+        def step(index: Any, *operands: Any) -> list[Any]:
+            found = call(probe, [index, *operands[len(varying) :]])
+            return [True, *map(tape.either, operands, found[count:]), *found[:count]]
+
+        with active().at(ctx.line), torch.no_grad():
+            starts = [*[False] * len(varying), *ctx.operands[:count]]
+            ever |= zip(varying, loop_of(ctx.steps, True, step, starts, ctx.operands[count:])[1:], strict=False)
+    return Operands.by_edge(ctx, [*(1 + at in given for at in range(count)), *(ever[id(flag)] for flag in invariant)])
 
 
 class _ReverseSweep:

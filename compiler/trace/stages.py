@@ -1,41 +1,45 @@
-"""A block as one step of torch's autograd, compiled forward and backward.
+"""A block as a step of torch's autograd: what it saves, how it joins the graph, and its backward functions.
 
-The backward pass of a stage is a slice of the same trace, compiled when it is first needed. With `create_graph` that
-slice is itself made a stage, which gives derivatives of any order; and under `vmap` so is the batched block.
+A backward function is a slice of the same trace, derived when it is first needed. With `create_graph` that slice is
+itself made a stage, which gives derivatives of any order; and under `vmap` so is the batched block.
+`runtime/autograd.py` runs them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kcompile.errors import CompileError, message
-from kcompile.trace import blocks, private
-from kcompile.trace.blocks import BatchedBlock, Block, Mask, selected, spread
+from kcompile.runtime import program
+from kcompile.runtime.arguments import Run
+from kcompile.runtime.autograd import Step
+from kcompile.runtime.program import Mask, Node, Order, Routing
+from kcompile.trace import blocks, private, tape
+from kcompile.trace.blocks import BatchedBlock, Block, selected
 from kcompile.trace.devices import Placement
-from kcompile.trace.executables import Executable
+from kcompile.trace.executables import Executable, made_once
 from kcompile.trace.graph import Graph, Meta, Output, Value, contiguous_strides
-from kcompile.trace.intercept import tracing
+from kcompile.trace.intercept import LOCK, tracing
+from kcompile.trace.partition import saved_values
 from kcompile.trace.recorder import Recorder
-from kcompile.trace.symbols import SYMBOLIC
+from kcompile.trace.symbols import symbols_in
+from kcompile.trace.tape import Part, Port
 from kcompile.trace.user_code import unobserved
-
-Order = tuple[int, ...]  # dimensions from outermost to innermost; none for one number, as after `.sum().backward()`
 
 
 @dataclass
 class _Derivative:
-    """The traced backward pass for some cotangents: `results` are the gradients of the parameters in `reached`."""
+    """The traced backward pass of a part, for some cotangents. Its results are gradients, and then flags."""
 
     seeds: list[Any]
-    reached: Mask
-    results: list[Tensor]
-    outputs: list[Value]
+    results: list[Any]
+    outputs: list[Value | Output]
+    metas: list[Meta | None]
+    routing: Routing  # without its arguments
 
 
 class Stage:
@@ -48,290 +52,296 @@ class Stage:
         writes: Mapping[Value, Value] | None = None,
     ) -> None:
         self.name, self.recorder, self.placement, self.block = name, recorder, placement, block
-        self.writes = dict(writes or {})
-        self.differentiable, self.on_tape_mask = block.differentiable, block.on_tape
-        self.metas = [Meta.of(item).dense() if isinstance(item, Tensor) else None for item in block.results]
-        self.is_differentiable = any(self.differentiable) and any(self.on_tape_mask)
-        self.saved: list[Value] = []
-        self.numbers: list[Output] = []  # symbols from data, which the backward pass is told
-        self.assumed: list[Any] = []  # the guards on symbols that the caller has checked
+        self.writes, self.on_tape_mask = dict(writes or {}), block.on_tape
+        self.is_differentiable = any(self.on_tape_mask)
+        self._metas = [Meta.of(item).dense() if isinstance(item, Tensor) else None for item in block.results]
+        self._assumed: list[Any] = []
+        self._saved: list[Value] = []
+        self._needs: dict[Any, Any] = {}  # the symbols that the backward pass reads, with the nodes that define them
+        self._made: dict[Any, Any] = {}
+        with unobserved():
+            self._split()
         self._boundary = recorder.next_order()
-        self._derivatives: dict[tuple[Mask, bool], _Derivative] = {}
-        self._programs: dict[Any, Any] = {}
 
-    # ---- compiling
+    @property
+    def assumed(self) -> list[Any]:
+        """The guards on symbols that the caller has checked. The stages that are derived from this one share them."""
+        return self._assumed
+
+    @assumed.setter
+    def assumed(self, conditions: Sequence[Any]) -> None:
+        self._assumed[:] = conditions
+
+    def _split(self) -> None:
+        block = self.block
+        self._ports = [*block.ports, *map(tape.port_of, block.results)]
+        self._slots = {port: slot for slot, port in reversed(list(enumerate(self._ports))) if port is not None}
+        metas = [*(item.meta.dense() if isinstance(item, Value) else None for item in block.graph.inputs), *self._metas]
+        self._port_metas: dict[Port, Any] = {port: metas[slot] for port, slot in self._slots.items()}
+        count = len(block.ports)
+        results = {slot: port for slot, port in enumerate(self._ports) if slot >= count and port is not None}
+        self._leaves = [s for s, port in results.items() if isinstance(port, Tensor) and self._slots[port] == s]
+        ends = {port for port, slot in self._slots.items() if slot < count or slot in self._leaves}
+        inner = {slot: port for slot, port in results.items() if slot not in self._leaves}
+        self._parts = tape.split(ends, inner, {entry.history for entry in block.scope.inputs})
+        self._hidden = [port for part in self._parts for port in part.hidden]
+        for part in self._parts:
+            part.results.sort()
+            part.inputs = dict.fromkeys(sorted(part.inputs, key=lambda port: self._slots.get(port, len(self._ports))))
+        for port in self._hidden:
+            found = private.input_metadata(port)
+            device = getattr(found, "device", None) or next(filter(None, self._metas)).device
+            self._port_metas[port] = Meta(found.dtype, (), (), device).reshaped(found.shape)
+
+    # ---- the forward function
 
     def prepare_backward(self) -> Exception | None:
         """Decides what to save. A backward pass that cannot be traced raises when it is run; this gives its error."""
-        if self.is_differentiable:
+        derivatives, failure = [], None
+        for part in self._parts:
             try:
-                derivative = self._derivative(self.on_tape_mask, create_graph=False)
+                derivatives.append(self._derivative(part, self._all_given(part), create_graph=False))
             except Exception as error:
-                return error
+                failure = failure or error
+        if derivatives:
             with unobserved():
-                self._partition(derivative)
-        return None
+                graph = self.block.graph
+                joint = self._slice(graph.inputs, *derivatives)
+                self._saved = saved_values(graph, joint, self._boundary, self.writes, self.recorder.symbols)
+                for needs in (item.needs for item in (*joint.nodes, *joint.outputs) if not isinstance(item, Value)):
+                    self._needs |= needs
+        return failure
 
-    def _partition(self, derivative: _Derivative) -> None:
-        from kcompile.trace.partition import saved_values  # it imports networkx, which inference can do without
-
+    @made_once
+    def _extra(self) -> list[Value | Output]:
+        """What the forward function gives after its results: saved values, numbers, and the sizes of hidden ports."""
         graph, symbols = self.block.graph, self.recorder.symbols
-        joint = self._slice(graph.inputs, derivative)
-        self.saved = saved_values(graph, joint, self._boundary, self.writes, symbols)
-        needs = {symbol: definer for node in joint.nodes for symbol, definer in node.needs.items()}
-        self.numbers = [
-            Output(symbols.wrap(symbol), {symbol: definer})
-            for symbol, definer in sorted(needs.items(), key=lambda need: need[0].name)
-            if definer is not None and definer.order < self._boundary
+        at_hand = {item for item in (*graph.inputs, *graph.outputs) if isinstance(item, Value)}
+        at_hand -= self.writes.keys() - {item for item in graph.outputs if isinstance(item, Value)}
+        definitions = self.block.scope.definitions
+        sizes = [size for port in self._hidden for size in self._port_metas[port].shape]
+        needs = self._needs | {symbol: definitions.get(symbol) for symbol in symbols_in(sizes)}
+        needs = {symbol: node for symbol, node in needs.items() if node is not None and node.order < self._boundary}
+        if self._parts:
+            needs |= dict.fromkeys(symbol for symbol in symbols.backed if symbol not in symbols.replacements)
+        passed = {item.node._expr for item in graph.inputs if not isinstance(item, Value)}
+        return [
+            *(value for value in self._saved if value not in at_hand),
+            *(
+                Output(symbols.wrap(symbol), {symbol: needs[symbol]})
+                for symbol in sorted(needs.keys() - passed, key=str)
+            ),
+            *(Output(size, {symbol: definitions.get(symbol) for symbol in symbols_in([size])}) for size in sizes),
         ]
 
-    @cached_property
-    def _extra(self) -> list[Value]:
-        """The saved values that are neither an input that stays as it is nor a result."""
-        at_hand = {item for item in self.block.graph.inputs if isinstance(item, Value)} - self.writes.keys()
-        return [value for value in self.saved if value not in at_hand and self._result_position(value) is None]
-
-    def _result_position(self, value: Value) -> int | None:
-        return next((position for position, output in enumerate(self.block.graph.outputs) if output is value), None)
-
-    @cached_property
+    @made_once
     def forward(self) -> Executable:
         graph = self.block.graph
-        outputs = [*graph.outputs, *self._extra, *self.numbers]
-        metas = [*self.metas, *(value.meta.dense() for value in self._extra), *(None for _ in self.numbers)]
-        return Executable(
-            self,
-            self.name,
-            Graph(graph.inputs, [*outputs, *self.writes.values()], graph.effects),
-            metas,
-            list(self.writes),
-        )
+        whole = Graph(graph.inputs, [*graph.outputs, *self._extra, *self.writes.values()], graph.effects)
+        metas = [*self._metas, *(item.meta.dense() if isinstance(item, Value) else None for item in self._extra)]
+        return Executable(self.name, self.recorder, self.placement, self.assumed, whole, metas, list(self.writes))
 
-    @cached_property
-    def _saved_from(self) -> list[tuple[int, Meta]]:
-        """For each saved value: its position among the inputs followed by the outputs, and its layout there."""
-        inputs, found = self.block.graph.inputs, []
-        positions = {value: position for position, value in enumerate(inputs) if isinstance(value, Value)}
-        for value in self.saved:
-            if value in positions and value not in self.writes:
-                found.append((positions[value], value.meta))
-            elif (position := self._result_position(value)) is not None:
-                found.append((len(inputs) + position, self.metas[position] or value.meta))
-            else:
-                found.append((len(inputs) + len(self.metas) + self._extra.index(value), value.meta.dense()))
-        return found
+    @made_once
+    def _contents(self) -> list[Any]:
+        """What each slot but those of the hidden ports holds: a value, a symbolic number, or an `Output`."""
+        return [*self.block.graph.inputs, *self.block.graph.outputs, *self._extra]
 
-    def _derivative(self, given: Mask, create_graph: bool) -> _Derivative:
-        if (given, create_graph) not in self._derivatives:
-            recorder, block = self.recorder, self.block
-            with tracing(recorder), recorder.inside(block.scope):
-                seeds = [recorder.add_input(meta, create_graph, writable=False) for meta in selected(self.metas, given)]
-                results, parameters = selected(block.results, given), selected(block.parameters, self.differentiable)
-                found = blocks.gradients(results, parameters, [seed.leaf for seed in seeds], create_graph)
-                gradients = [gradient for gradient in found if gradient is not None]
-                outputs = [recorder.read(recorder.adopt(gradient)) for gradient in gradients]
+    @made_once
+    def wiring(self) -> program.Wiring:
+        contents, count = self._contents, len(self.block.ports)
+        self._slots |= {port: len(contents) + position for position, port in enumerate(self._hidden)}
+        homes = {
+            item: slot
+            for slot, item in reversed(list(enumerate(contents)))
+            if isinstance(item, Value) and (slot >= count or item not in self.writes)
+        }
+        first_size = len(contents) - sum(len(self._port_metas[port].shape) for port in self._hidden)
+        scalars = (*range(count), *range(count + len(self._metas), first_size))
+        numbers = tuple(slot for slot in scalars if not isinstance(contents[slot], Value))
+        nodes, hidden, sizes = [], [], iter(range(first_size, len(contents)))
+        for part in self._parts:
+            inputs = [self._slots[port] for port in part.inputs]
+            saved = [homes[value] for value in self._saved_for(part)]
+            # A higher derivative must find the history of these results, and eager saves them too.
+            own = {slot: self._ports[slot] for slot in part.results if self._slots[self._ports[slot]] == slot}
+            saved += [slot for slot, port in own.items() if private.saves_result(port.node, port.output_nr)]
+            held = {*(slot for slot in range(count) if isinstance(contents[slot], Value)), *inputs} - set(saved)
+            outputs = (*part.results, *(self._slots[port] for port in part.hidden))
+            nodes.append(Node(tuple(inputs), outputs, tuple(dict.fromkeys(saved)), tuple(sorted(held)), numbers))
+        for meta in map(self._port_metas.get, self._hidden):
+            dtype, device = str(meta.dtype).removeprefix("torch."), str(self.placement.real(meta.device))
+            hidden.append(program.Hidden(dtype, device, tuple(next(sizes) for _ in meta.shape)))
+        leaves = tuple((slot, getattr(self._ports[slot], "_is_param", False)) for slot in self._leaves)
+        return program.Wiring(count, len(self._metas), leaves, tuple(hidden), tuple(nodes))
+
+    def _saved_for(self, part: Part) -> list[Value]:
+        derivative = self._made.get((part, self._all_given(part), False, False))
+        if derivative is None or len(self._parts) == 1:
+            return self._saved if derivative else []
+        return list(filter(self._slice(self._saved, derivative).uses, self._saved))
+
+    # ---- deriving backward functions
+
+    def _all_given(self, part: Part) -> Mask:
+        return (True,) * (len(part.results) + len(part.hidden))
+
+    def _derivative(self, part: Part, given: Mask, create_graph: bool, is_transformed: bool = False) -> _Derivative:
+        """Under `torch.func` there are no flags, since the samples of a batch may take different paths."""
+        key = part, given, create_graph, is_transformed
+        if key not in self._made:
+            recorder = self.recorder
+            inputs = list(part.inputs)
+            ports = selected([*(self._ports[slot] for slot in part.results), *part.hidden], given)
+            metas = [
+                *(self._metas[s - len(self.block.ports)] for s in part.results),
+                *map(self._port_metas.get, part.hidden),
+            ]
+            with tracing(recorder), recorder.inside(self.block.scope):
+                seeds = [recorder.add_input(meta, create_graph, writable=False) for meta in selected(metas, given)]
+                found = tape.gradients(ports, [seed.leaf for seed in seeds], inputs, inputs, create_graph)
+                flags = [True] * len(inputs) if is_transformed else tape.reached(ports, inputs)
+                kept = [at for at, item in enumerate(found) if item is not None and flags[at] is not False]
+                open_flags = {id(flags[at]): flags[at] for at in kept if flags[at] is not True}
+                results = [*(recorder.adopt(found[at]) for at in kept), *open_flags.values()]
+                outputs = list(map(recorder.output, results))
             for position, seed in enumerate(seeds):
                 seed.value.name = f"gradient{position}"
-            reached = tuple(item is not None for item in spread(found, self.differentiable))
-            self._derivatives[given, create_graph] = _Derivative(seeds, reached, gradients, outputs)
-        return self._derivatives[given, create_graph]
+            places = {at: position for position, at in enumerate(kept)}
+            tests = {flag: len(kept) + position for position, flag in enumerate(open_flags)}
+            conditional = tuple((at, tests[id(flags[at])]) for at in kept if flags[at] is not True)
+            routing = Routing((), tuple(map(places.get, range(len(inputs)))), conditional)
+            layouts = [*(self._port_metas[inputs[at]] for at in kept), *(None for _ in open_flags)]
+            self._made[key] = _Derivative(seeds, results, outputs, layouts, routing)
+        return self._made[key]
 
-    def _slice(self, inputs: Sequence[Any], derivative: _Derivative) -> Graph:
-        seeds = [seed.value for seed in derivative.seeds]
-        return Graph([*inputs, *seeds], derivative.outputs, blocks.assumptions(self.block.scope))
+    def _slice(self, inputs: Sequence[Any], *derivatives: _Derivative) -> Graph:
+        seeds = [seed.value for derivative in derivatives for seed in derivative.seeds]
+        outputs = [output for derivative in derivatives for output in derivative.outputs]
+        return Graph([*inputs, *seeds], outputs, blocks.assumptions(self.block.scope))
 
-    def _backward_graph(self, derivative: _Derivative) -> tuple[Graph, Mask]:
-        """From saved values, inputs, numbers and cotangents to gradients. Also: which inputs it takes besides."""
-        inputs, numbers = self.block.graph.inputs, [output.number for output in self.numbers]
-        others = [not (isinstance(item, Value) and (item in self.saved or item in self.writes)) for item in inputs]
-        graph = self._slice([*self.saved, *selected(inputs, others), *numbers], derivative)
-        if graph.missing or any(node.is_random for node in graph.nodes):
-            line = next((node.line for node in graph.nodes if node.is_random), None)
+    def _part_of(self, node: Node) -> Part:
+        return next(part for part in self._parts if part.results[0] == node.outputs[0])
+
+    def _reading(self, node: Node, derivative: _Derivative, all_saved: bool) -> dict[int, Any]:
+        """The values and numbers that a derivative reads, by their positions in the node's context."""
+        contents, count = self._contents, len(self.block.ports)
+        readable: dict[Value, int] = {}
+        for at, slot in enumerate((*node.saved, *node.held)):
+            is_stale = contents[slot] in self.writes if slot < count else at >= len(node.saved)
+            if not is_stale:
+                readable.setdefault(contents[slot], at)
+        first = len(node.saved) + len(node.held)
+        numbers = {
+            first + at: getattr(contents[slot], "number", contents[slot]) for at, slot in enumerate(node.numbers)
+        }
+        graph = self._slice([*readable, *numbers.values()], derivative)
+        if graph.missing or any(item.is_random for item in graph.nodes):
+            line = next((item.line for item in graph.nodes if item.is_random), None)
             what = "this gradient needs random numbers, or an input that was overwritten, and they were not saved"
             raise CompileError(message(what, line))
-        taken = [
-            other and (isinstance(item, SYMBOLIC) or graph.uses(item))
-            for item, other in zip(inputs, others, strict=True)
-        ]
-        return self._slice([*self.saved, *selected(inputs, taken), *numbers], derivative), tuple(taken)
+        least = len(node.saved) if all_saved else 0
+        return {at: value for value, at in readable.items() if at < least or graph.uses(value)} | numbers
 
-    def backward(self, given: Mask, orders: tuple[Order | None, ...]) -> tuple[Executable, Mask, Mask]:
-        """The first-order backward program, the inputs that it takes, and those whose gradients it gives.
-
-        `orders` says how each cotangent lies; None, as its result does.
-        """
-        if (given, orders) not in self._programs:
-            derivative = self._derivative(given, create_graph=False)
-            graph, taken = self._backward_graph(derivative)
-            layouts = {value: meta for value, (_, meta) in zip(self.saved, self._saved_from, strict=True)}
+    def _first_order(self, node: Node, given: Mask, orders: tuple[Order | None, ...]) -> tuple[Executable, Routing]:
+        with LOCK:
+            derivative = self._derivative(self._part_of(node), given, create_graph=False)
+            read, count = self._reading(node, derivative, all_saved=False), len(self.block.ports)
+            slots = {value: node.saved[at] for at, value in read.items() if at < len(node.saved)}
+            layouts = {value: self.forward.results[slot - count] for value, slot in slots.items() if slot >= count}
             for seed, order in zip(derivative.seeds, orders, strict=True):
                 layouts[seed.value] = seed.value.meta if order is None else _ordered(seed.value.meta, order)
-            metas = [Meta.of(leaf).dense() for leaf in selected(self.block.parameters, derivative.reached)]
-            program = Executable(self, f"{self.name}_backward", graph, metas, layouts=layouts)
-            self._programs[given, orders] = program, taken, derivative.reached
-        return self._programs[given, orders]
+            graph = self._slice(list(read.values()), derivative)
+        return self._backward(graph, derivative.metas, layouts), replace(derivative.routing, arguments=tuple(read))
 
-    def _differentiable_backward(self, given: Mask) -> tuple[Stage, Mask, Mask]:
-        """The backward pass as a stage. Its tape ends at this stage's parameters, so it takes those as well."""
-        if given not in self._programs:
-            derivative = self._derivative(given, create_graph=True)
-            graph, taken = self._backward_graph(derivative)
-            block = self.block
-            # Saved values have no history, and the parameters carry it. One that is both is passed twice.
-            edges = [Value(value.meta) for value in selected(block.graph.inputs, self.differentiable)]
-            seeds = len(derivative.seeds)
-            parameters = [*[None] * (len(graph.inputs) - seeds), *(seed.leaf for seed in derivative.seeds)]
-            parameters += selected(block.parameters, self.differentiable)
-            whole = Block(
-                block.scope,
-                parameters,
-                Graph([*graph.inputs, *edges], graph.outputs, graph.effects),
-                derivative.results,
-            )
-            self._programs[given] = self._derived(f"{self.name}_backward", whole), taken, derivative.reached
-        return self._programs[given]
+    def _backward(self, graph: Graph, metas: Sequence[Meta | None], layouts: Mapping[Value, Meta]) -> Executable:
+        return Executable(
+            f"{self.name}_backward", self.recorder, self.placement, self.assumed, graph, metas, (), layouts
+        )
 
-    def batched(self, batched: Mask, size: int) -> Stage:
-        """The stage over a batch. Its results are all the outputs of `forward`, for an outer `grad` to save."""
-        key = ("batched", batched, size)
-        if key not in self._programs:
-            with tracing(self.recorder), self.recorder.inside(self.block.scope):
-                extra = [*map(self.recorder.holding, self._extra), *(output.number for output in self.numbers)]
-                whole = Block(
-                    self.block.scope, self.block.parameters, self.forward.graph, [*self.block.results, *extra]
-                )
-                each = BatchedBlock(whole, batched, size)
-                examples = [getattr(item, "meta", item) for item in each.graph.inputs]
-                block = blocks.trace(lambda *operands: blocks.call(each, operands), examples, each.differentiable)
-            self._programs[key] = self._derived(f"{self.name}_batched", block)
-        return self._programs[key]
-
-    def _derived(self, name: str, block: Block) -> Stage:
+    def _derived(self, name: str, block: Block) -> Step:
         with tracing(self.recorder):
             stage = Stage(name, self.recorder, self.placement, block)
             stage.prepare_backward()
-        stage.assumed = self.assumed
-        return stage
+        stage._assumed = self._assumed
+        return Step(stage.wiring, stage, checks_arguments=True)
 
-    # ---- running
+    # ---- what a `Step` asks for
 
-    def on_tape(self, *inputs: Any) -> tuple[Any, ...]:
-        return _apply_step(self, *inputs)
+    def forward_function(self, checks_arguments: bool) -> Run:
+        return self.forward.checked if checks_arguments else self.forward.run
 
-    def under_transforms(self, *inputs: Any) -> tuple[Any, ...]:
-        return _TransformedStep.apply(self, *inputs)[: len(self.metas)]
+    def backward_function(self, node: Node, given: Mask, orders: tuple[Order | None, ...]) -> tuple[Run, Routing]:
+        executable, routing = self._first_order(node, given, orders)
+        return executable.checked, routing
 
-    def remember(self, ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-        both = inputs + outputs
-        ctx.save_for_backward(*[both[position] for position, _ in self._saved_from])
-        ctx.set_materialize_grads(False)
-        ctx.stage, ctx.inputs, ctx.numbers = self, inputs, outputs[len(outputs) - len(self.numbers) :]
-        ctx.versions = _versions(inputs)
+    def backward_step(self, node: Node, given: Mask, is_transformed: bool) -> tuple[Step, Routing]:
+        """Its tape ends at the ports that the node keeps. Values have no history, so what has both is passed twice."""
+        with LOCK:
+            derivative = self._derivative(self._part_of(node), given, True, is_transformed)
+            read = self._reading(node, derivative, all_saved=True)
+            own = {*range(len(self.block.ports)), *self._leaves}
+            own |= set() if node.saves_for_all else {*node.inputs, *node.outputs}
+            ports = {slot: port for port, slot in self._slots.items() if slot in own}
+            ends = {at: ports[slot] for at, slot in enumerate((*node.saved, *node.held)) if slot in ports}
+            reached = tape.ends_below(map(tape.port_of, derivative.results), set(ends.values()))
+            ends = {at: port for at, port in ends.items() if port in reached}
+            edges = [Value(self._port_metas[port]) for port in ends.values()]
+            graph = self._slice([*read.values(), *edges], derivative)
+            parameters = [*[None] * len(read), *ends.values(), *(seed.leaf for seed in derivative.seeds)]
+            block = Block(self.block.scope, parameters, graph, derivative.results)
+            return self._derived(f"{self.name}_backward", block), replace(derivative.routing, arguments=(*read, *ends))
 
-    def gradients(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        saved = ctx.saved_tensors
-        inputs = ctx.inputs
-        if not private.backward_keeps_graph():
-            ctx.inputs = None
-        given = tuple(item is not None and mask for item, mask in zip(cotangents, self.on_tape_mask, strict=False))
-        seeds = [
-            item if item.layout is torch.strided else item.to_dense()
-            for item in selected(cotangents[: len(given)], given)
-        ]
-        if not seeds:
-            return [None] * len(self.differentiable)
-        if any(map(private.is_legacy_batched, seeds)):
-            raise CompileError(message("is_grads_batched is not supported", details=["Use torch.func.jacrev or vmap."]))
-        is_transformed = private.transforms_active()
-        if torch.is_grad_enabled() or is_transformed:
-            stage, taken, reached = self._differentiable_backward(given)
-            edges = _unchanged(ctx, inputs, self.differentiable)
-            values = [
-                item.detach() if isinstance(item, Tensor) else item
-                for item in (*saved, *_unchanged(ctx, inputs, taken))
-            ]
-            with private.without_autocast():
-                found = stage.under_transforms(*values, *ctx.numbers, *seeds, *edges)
-        else:
-            program, taken, reached = self.backward(given, tuple(map(_order, seeds)))
-            with private.without_autocast():
-                found = program.checked(*saved, *_unchanged(ctx, inputs, taken), *ctx.numbers, *seeds)
-        return spread(found, reached)
+    def batched_step(self, batched: Mask, size: int, randomness: str) -> Step:
+        if randomness != "same" and any(node.is_random for node in self.forward.graph.nodes):
+            raise CompileError(message("a compiled function that draws random numbers cannot be under vmap"))
+        with LOCK:
+            if (batched, size) not in self._made:
+                block, recorder = self.block, self.recorder
+                with tracing(recorder), recorder.inside(block.scope):
+                    extra = [recorder.holding(item) if isinstance(item, Value) else item.number for item in self._extra]
+                    whole = Block(block.scope, block.parameters, self.forward.graph, [*block.results, *extra])
+                    each = BatchedBlock(whole, batched, size)
+                    examples = [getattr(item, "meta", item) for item in each.graph.inputs]
+                    block = blocks.trace(lambda *operands: blocks.call(each, operands), examples, each.differentiable)
+                self._made[batched, size] = self._derived(f"{self.name}_batched", block)
+            return self._made[batched, size]
 
+    # ---- what the caller asks for
 
-def _versions(items: Sequence[Any]) -> list[int | None]:
-    return [item._version if isinstance(item, Tensor) and not item.is_inference() else None for item in items]
+    @made_once
+    def _step(self) -> Step:
+        return Step(self.wiring, self, checks_arguments=False)
 
+    @property
+    def on_tape(self) -> Any:
+        return self._step.on_tape
 
-def _unchanged(ctx: Any, inputs: tuple[Any, ...] | None, mask: Mask) -> list[Any]:
-    if not any(mask):
-        return []
-    if inputs is None:
-        raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-    chosen = selected(inputs, mask)
-    if _versions(chosen) != selected(ctx.versions, mask):
-        raise RuntimeError("a variable needed for gradient computation has been modified by an inplace operation")
-    return chosen
+    @property
+    def under_transforms(self) -> Any:
+        return self._step.under_transforms
 
+    def backward(self, *_: Any) -> list[Executable]:
+        """The backward function of each node, last first, for a cotangent of each output that lies as it does."""
+        masks = {node: (True,) * len(node.outputs) for node in reversed(self.wiring.nodes)}
+        found = [self._first_order(node, given, (None,) * len(given))[0] for node, given in masks.items()]
+        return found or [self._backward(Graph([], []), (), {})]
 
-def _order(tensor: Tensor) -> Order:
-    if tensor.is_contiguous():
-        return tuple(range(tensor.dim()))
-    strides = tensor.stride()
-    if 0 in strides:
-        return tuple(range(tensor.dim())) if any(strides) else ()
-    return tuple(sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True))
+    def program(self) -> program.Program:
+        """The stage as data, with the usual backward function of each node and any others that have been derived."""
+        with LOCK:
+            usual = [(part, self._all_given(part)) for part in self._parts]
+            others = [key[:2] for key in self._made if len(key) == 4 and not key[2]]
+            forward, backward = self.forward.function(()), []
+            checked = self.recorder.symbols.conditions()
+            for part, given in dict.fromkeys([*usual, *others]):
+                index = self._parts.index(part)
+                executable, routing = self._first_order(self.wiring.nodes[index], given, (None,) * sum(given))
+                backward.append(program.Backward(index, given, routing, executable.function(checked)))
+        chosen = self.placement.backend
+        target = program.Target(chosen.name, chosen.arch, chosen.checks, str(self.placement.device))
+        return program.Program(target, forward, self.wiring, tuple(backward))
 
 
 def _ordered(meta: Meta, order: Order) -> Meta:
     strides = dict(zip(order, contiguous_strides([meta.shape[dim] for dim in order]), strict=True))
     return replace(meta, strides=tuple(strides.get(dim, 0) for dim in range(len(meta.shape))))
-
-
-def _mark_constant(ctx: Any, outputs: Sequence[Any], on_tape: Mask) -> None:
-    flags = on_tape + (False,) * (len(outputs) - len(on_tape))
-    constant = [item for item, flag in zip(outputs, flags, strict=True) if not flag and isinstance(item, Tensor)]
-    if constant:
-        ctx.mark_non_differentiable(*constant)
-
-
-class _Step(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stage: Stage, *inputs: Any) -> tuple[Any, ...]:
-        outputs = stage.forward.run(*inputs)
-        stage.remember(ctx, inputs, outputs)
-        results = outputs[: len(stage.metas)]
-        if not all(stage.on_tape_mask):
-            _mark_constant(ctx, results, stage.on_tape_mask)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        return None, *ctx.stage.gradients(ctx, cotangents)
-
-
-_apply_step = private.direct_apply(_Step)
-
-
-class _TransformedStep(torch.autograd.Function):
-    """The form that `torch.func` needs. It costs tens of microseconds more, and checks its arguments' layouts."""
-
-    @staticmethod
-    def forward(stage: Stage, *inputs: Any) -> tuple[Any, ...]:
-        return stage.forward.checked(*inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        inputs[0].remember(ctx, inputs[1:], output)
-        _mark_constant(ctx, output, inputs[0].on_tape_mask)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        return None, *ctx.stage.gradients(ctx, cotangents)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], stage: Stage, *inputs: Any) -> tuple[Any, ...]:
-        if info.randomness != "same" and any(node.is_random for node in stage.forward.graph.nodes):
-            raise CompileError(message("a compiled function that draws random numbers cannot be under vmap"))
-        moved, batched = blocks.batch_first(inputs, in_dims[1:])
-        return blocks.all_batched(stage.batched(batched, info.batch_size).under_transforms(*moved))

@@ -1,0 +1,24 @@
+"""What a running program takes from torch's private modules. The tracer's own list would import the tracer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+TensorGuards = _C._dynamo.guards.TensorGuards
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+without_autocast = _C._DisableAutocast
+transforms_active = _C._are_functorch_transforms_active
+is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+unwrap_if_dead = _C._functorch.unwrap_if_dead
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+set_grad_enabled = _C._set_grad_enabled
+bump_versions = _C._increment_version
+
+
+def direct_apply(function: Any) -> Any:
+    """A Function's `apply` without the microseconds of Python that look for `torch.func` transforms."""
+    return super(torch.autograd.function._SingleLevelFunction, function).apply
