@@ -127,7 +127,7 @@ class Executable:
 
         return Signature(
             tuple(map(argument, self.graph.inputs)),
-            tuple(meta and layout(meta) for meta in self.results),
+            tuple(None if meta is None else layout(meta) for meta in self.results),
             self._written_positions(),
             tuple(printer.doprint(condition) for condition in symbols.conditions() if condition not in known),
         )

@@ -74,7 +74,7 @@ class Stage:
 
     def _split(self) -> None:
         block = self.block
-        self._ports = [*block.ports, *map(tape.port_of, block.results)]
+        self._ports: list[Any] = [*block.ports, *map(tape.port_of, block.results)]
         self._slots = {port: slot for slot, port in reversed(list(enumerate(self._ports))) if port is not None}
         metas = [*(item.meta.dense() if isinstance(item, Value) else None for item in block.graph.inputs), *self._metas]
         self._port_metas: dict[Port, Any] = {port: metas[slot] for port, slot in self._slots.items()}
@@ -168,7 +168,7 @@ class Stage:
             held = {*(slot for slot in range(count) if isinstance(contents[slot], Value)), *inputs} - set(saved)
             outputs = (*part.results, *(self._slots[port] for port in part.hidden))
             nodes.append(Node(tuple(inputs), outputs, tuple(dict.fromkeys(saved)), tuple(sorted(held)), numbers))
-        for meta in map(self._port_metas.get, self._hidden):
+        for meta in (self._port_metas[port] for port in self._hidden):
             dtype, device = str(meta.dtype).removeprefix("torch."), str(self.placement.real(meta.device))
             hidden.append(program.Hidden(dtype, device, tuple(next(sizes) for _ in meta.shape)))
         leaves = tuple((slot, getattr(self._ports[slot], "_is_param", False)) for slot in self._leaves)
@@ -198,7 +198,7 @@ class Stage:
             ]
             with tracing(recorder), recorder.inside(self.block.scope):
                 seeds = [recorder.add_input(meta, create_graph, writable=False) for meta in selected(metas, given)]
-                found = tape.gradients(ports, [seed.leaf for seed in seeds], inputs, inputs, create_graph)
+                found: list[Any] = tape.gradients(ports, [seed.leaf for seed in seeds], inputs, inputs, create_graph)
                 flags = [True] * len(inputs) if is_transformed else tape.reached(ports, inputs)
                 kept = [at for at, item in enumerate(found) if item is not None and flags[at] is not False]
                 open_flags = {id(flags[at]): flags[at] for at in kept if flags[at] is not True}

@@ -35,20 +35,21 @@ def port_of(item: Any) -> Port | None:
         return item if item.grad_fn is None else GradientEdge(item.grad_fn, item.output_nr)
 
 
+def _port(node: Any, number: int) -> Port | None:
+    return node and (node.variable if type(node) is private.AccumulateGrad else GradientEdge(node, number))
+
+
 def _below(roots: Iterable[Port], ends: Collection[Port]) -> dict[Any, list[Port | None]]:
     """The nodes from `roots` down to `ends`, each with the ports that it has edges to, and after those ports' nodes."""
     seen: dict[Any, list[Port | None]] = {}
     ordered: dict[Any, list[Port | None]] = {}
-    pending = [(root, False) for root in roots]
+    pending: list[tuple[Any, bool]] = [(root, False) for root in roots]
     while pending:
         port, is_done = pending.pop()
         if is_done:
             ordered[port.node] = seen[port.node]
         elif isinstance(port, GradientEdge) and port not in ends and port.node not in seen:
-            seen[port.node] = [
-                node and (node.variable if type(node) is private.AccumulateGrad else GradientEdge(node, number))
-                for node, number in port.node.next_functions
-            ]
+            seen[port.node] = [_port(*edge) for edge in port.node.next_functions]
             pending += [(port, True), *((item, False) for item in seen[port.node])]
     return ordered
 
@@ -101,7 +102,7 @@ def split(ends: Collection[Port], results: dict[int, Port], copies: Collection[A
         levels[node] = max((levels[edge.node] + (edge in ports) for edge in inner), default=0)
         if any(edge in ports for edge in edges) or any(edge.node in useful for edge in inner):
             useful.add(node)
-            is_saving = node not in copies and private.may_save_tensors(type(node))
+            is_saving = node not in copies and private.may_save_tensors(node.__class__)
             if is_saving or any(edge.node in holding for edge in inner if edge not in ports):
                 holding.add(node)
     parts = [Part(0 if port in ends else levels[port.node], [position]) for position, port in results.items()]
@@ -144,16 +145,16 @@ def gradients(
 ) -> list[Tensor | None]:
     """`torch.autograd.grad`, leaving the tape as it is. Nothing flows on through `ends`. None is no port."""
     pairs = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root is not None]
-    targets = [port for port in wanted if port is not None]
+    starts, targets = [root for root, _ in pairs], [port for port in wanted if port is not None]
     if not pairs or not targets:
         return [None] * len(wanted)
     with contextlib.ExitStack() as stack:
-        for handle in _dams([root for root, _ in pairs], [end for end in ends if isinstance(end, GradientEdge)]):
+        for handle in _dams(starts, [end for end in ends if isinstance(end, GradientEdge)]):
             stack.callback(handle.remove)
         stack.enter_context(private.without_autocast())
         stack.enter_context(private.enable_python_dispatcher() if active().symbols.in_use else torch.no_grad())
         try:
-            found = iter(private.run_backward(*map(list, zip(*pairs, strict=True)), targets, create_graph))
+            found = iter(private.run_backward(starts, [seed for _, seed in pairs], targets, create_graph))
         except private.GuardOnDataDependentSymNode as error:
             what = "this derivative asks for a value from a tensor's data"
             raise CompileError(message(what, line_of(error))) from error
