@@ -91,7 +91,8 @@ def _checked(value: Any, classes: Any, complaint: str) -> Any:
 def _numbered(value: Any) -> Any:
     if type(value) not in script_ops.NUMBERED.values():
         return value
-    return next(number for number, item in graphs.numbered(type(value)).items() if item is value)
+    kind: Any = type(value)
+    return next(number for number, item in graphs.numbered(kind).items() if item is value)
 
 
 def _copied(item: Any) -> Any:

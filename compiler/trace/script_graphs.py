@@ -7,14 +7,18 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from kcompile.errors import Line
 from kcompile.trace.user_code import Author, author_of
 
-Graph = Node = Value = Type = Schema = Any
+Graph: TypeAlias = Any
+Node: TypeAlias = Any
+Value: TypeAlias = Any
+Type: TypeAlias = Any
+Schema: TypeAlias = Any
 
 ScriptMethod = torch._C.ScriptMethod
 CALL_SITE = "kcompile::call"  # A node that does nothing, and keeps the line of a call that was inlined after it.
