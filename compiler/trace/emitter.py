@@ -88,10 +88,12 @@ class Emitter:
         if not self.recorder.symbols.in_use or type_of(found).shape == self._type(value.meta, None).shape:
             return found
         # A check has since shown its size to equal another, which the types use from there on.
-        types = [self.computed_type(value.meta)]
-        args = found, list(types[0].shape)
-        results = table.lower(self.block, self.line, described(aten.view.default), args, {}, types, ())
-        return (results or self.call(aten.reshape.default, args, {}, types))[0]  # type: ignore[return-value]
+        return self.reshaped(found, self.computed_type(value.meta))
+
+    def reshaped(self, value: SSAValue, wanted: TensorType) -> SSAValue:
+        args = value, list(wanted.shape)
+        results = table.lower(self.block, self.line, described(aten.view.default), args, {}, [wanted], ())
+        return (results or self.call(aten.reshape.default, args, {}, [wanted]))[0]  # type: ignore[return-value]
 
     def laid_out(self, value: SSAValue, meta: Meta) -> SSAValue:
         wanted = self.computed_type(meta)

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp, i1, i64
 from xdsl.ir import Block, SSAValue
 
 from kcompile.dialects import host
+from kcompile.dialects.types import TensorType, type_of
 from kcompile.trace.blocks import selected, spread
 from kcompile.trace.calls import CallImporter
 from kcompile.trace.devices import Placement
@@ -186,6 +187,10 @@ class _Importer:
         again, *outputs = inner.run(body)
         carried = inner._yielded(outputs, results)
         inner.emitter.line = emitter.line
+        for position, kind in enumerate(block.arg_types[1:]):
+            # A check in the body may have shown a size to equal another, which the next trip does not know yet.
+            if isinstance(kind, TensorType) and type_of(carried[position]).shape != kind.shape:
+                carried[position] = inner.emitter.reshaped(carried[position], kind)
         index = inner.scalars.call("operator.add", int, block.args[0], 1)
         inner.emitter.add(host.YieldOp([inner._goes_on(again, index, limit), index, *carried]))
         first = self.scalars.value(0, int)
