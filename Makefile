@@ -40,6 +40,21 @@ pytest: $(READY)
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m benchmark $(ARGS)
 
+# Capture reads bytecode, which changes with each Python. This runs its tests on each of PYTHONS, in a venv of its own.
+# An interpreter's own torch is used if it has one. Otherwise TORCH_INDEX may name a package index of CPU builds.
+PYTHONS ?= python3.12 python3.13 python3.14
+.PHONY: test-pythons
+test-pythons:
+	@failed=; for python in $(PYTHONS); do \
+	  echo "== $$python"; \
+	  venv=build/pythons/$$($$python -c 'import platform; print(platform.python_version())') \
+	  && $$python -m venv --system-site-packages $$venv \
+	  $(if $(TORCH_INDEX),&& $$venv/bin/pip install --quiet --index-url '$(TORCH_INDEX)' torch) \
+	  && $$venv/bin/pip install --quiet --editable . e3nn expecttest hypothesis pytest torch_geometric \
+	  && $$venv/bin/python -m pytest --quiet tests/python $(ARGS) \
+	  || failed="$$failed $$python"; \
+	done; [ -z "$$failed" ] || { echo "Failed or missing:$$failed"; exit 1; }
+
 # For a machine with a GPU and no network, so it installs nothing: it uses .venv if that has a CUDA torch, else $(PYTHON).
 .PHONY: gpu-check
 gpu-check:
