@@ -3,11 +3,36 @@
 import pytest
 import torch
 from benchmark.models import MODELS
+from benchmark.streams import MOST_COMPILATIONS
 from differential import assert_same, check
 
 import kcompile
+from kcompile.compare import tensors
 
 COMPILERS = {"kcompile.compile": kcompile.compile, "torch.compile": lambda m: torch.compile(m, backend="kcompile")}
+FIXED = [(name, compiler) for name, model in MODELS.items() if model.family == "modules" for compiler in COMPILERS]
+
+# The scale of each model's inputs, and its own sizes.
+SMALL = {
+    "schnet": (0.2, dict(width=8, depth=1, gaussians=4)),
+    "schnet_md": (0.2, dict(width=8, depth=1, gaussians=4)),
+    "dimenet": (
+        0.5,
+        dict(width=8, depth=1, spherical=2, radial=2, num_before_skip=0, num_after_skip=0, num_output_layers=1),
+    ),
+    "meshgraphnet": (0.02, dict(depth=1)),
+    "mpm": (0.01, dict(steps=2)),
+    "fem_solve": (0.1, {}),
+    "mixtral_block": (0.2, dict(width=16, experts=3)),
+}
+# Its second derivatives are compared element by element, and in float32 eager's own rounding is past the tolerance.
+IN_FLOAT64 = {"dimenet"}
+
+
+def shapes(args):
+    """Those of all tensors among the arguments, and inside a PyG batch."""
+    plain = [arg.to_dict() if hasattr(arg, "to_dict") else arg for arg in args]
+    return tuple(tensor.shape for tensor in tensors(plain))
 
 
 @pytest.fixture(autouse=True)
@@ -16,23 +41,36 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize("name, make_model, make_arguments", MODELS, ids=[name for name, *_ in MODELS])
-def test_outputs_and_gradients(name, make_model, make_arguments, compiler):
-    model = make_model()
+@pytest.mark.parametrize("name", SMALL)
+def test_a_stream_of_changing_sizes(name, request):
+    scale, sizes = SMALL[name]
+    torch.set_default_dtype(torch.float64 if name in IN_FLOAT64 else torch.float32)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    model = MODELS[name].build(**sizes)
+    compiled, seen = kcompile.compile(model), set()
+    while len(seen) < MOST_COMPILATIONS + 2:
+        args = MODELS[name].inputs(scale)
+        seen.add(shapes(args))
+        assert_same(model, compiled, *args, target="cpu", grad=getattr(model, "training", True))
+    assert 1 <= kcompile.compilations(compiled) <= MOST_COMPILATIONS
+
+
+@pytest.mark.parametrize("name, compiler", FIXED)
+def test_modules(name, compiler):
+    model = MODELS[name].build()
     compiled = COMPILERS[compiler](model)
     # The second graph has another size, which makes sizes dynamic.
     for scale in (0.02, 0.03):
-        assert_same(model, compiled, *make_arguments(scale), target="cpu", grad=True)
+        assert_same(model, compiled, *MODELS[name].inputs(scale), target="cpu", grad=True)
     with torch.profiler.profile() as profile:
-        compiled(*make_arguments(scale))
+        compiled(*MODELS[name].inputs(scale))
     assert any("_map_" in event.name for event in profile.events()), "no kernel ran"
 
 
-def test_graph_layers_need_a_library_only_for_dense_products():
-    for _, make_model, make_arguments in MODELS[:3]:
-        calls = kcompile.explain(kcompile.compile(make_model()), *make_arguments(0.02)).library_calls
-        assert {call.name for call in calls} <= {"aten.mm.default", "aten.addmm.default"}
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
+def test_graph_layers_need_a_library_only_for_dense_products(name):
+    calls = kcompile.explain(kcompile.compile(MODELS[name].build()), *MODELS[name].inputs(0.02)).library_calls
+    assert {call.name for call in calls} <= {"aten.mm.default", "aten.addmm.default"}
 
 
 def test_attention_over_edges_with_features_and_dropout():

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmark import contest, memory, overheads, results, tables
+from benchmark import contest, memory, overheads, results, streams, tables
 from benchmark.entries import ENTRIES, FAMILIES
 
 # Further runs of the forward passes, each in a process of its own: flags and environment.
@@ -43,6 +43,7 @@ def _parse():
     add("--threads", type=_positive(int), default=torch.get_num_threads())
     add("--scale", type=_positive(float), default=1.0, help="multiplies the batch, node and edge counts")
     add("--seconds", type=_positive(float), default=0.2, help="for timing each contender on each workload")
+    add("--patience", type=_positive(int), default=150, help="the seconds in which a whole model must be warm")
     add("--backward", action=switch, default=True, help="also time forward plus backward")
     add("--dynamic", action=switch, default=True, help="also time our code for dynamic sizes")
     add("--overheads", action=switch, help="import, first compilation, call, long functions; default: if no NAME")
@@ -98,16 +99,15 @@ def _measure(options, scratch):
     run = {"machine": _machine(options), "scale": options.scale, "bandwidth": memory.bandwidth(options.device)}
     _progress(f"{run['machine']}\nstarting the compilers")
     cold = overheads.before_any_compilation(options) if options.overheads else {}
-    overheads.warm_up(options)
+    if options.overheads or any(entry.family != streams.FAMILY for entry in entries):
+        overheads.warm_up(options)
 
     run["rows"] = []
     for number, entry in enumerate(entries, 1):
         _progress(f"[{number:2}/{len(entries)}] {entry.name:<24}", end="")
-        row = contest.measure(entry, options)
+        row = (streams if entry.family == streams.FAMILY else contest).measure(entry, options)
         run["rows"].append(row)
-        phases = [
-            f"{phase} {tables.times(results.speedup(row, phase))}" for phase in ("forward", "backward") if phase in row
-        ]
+        phases = [f"{phase} {tables.times(results.speedup(row, phase))}" for phase in results.PHASES if phase in row]
         _progress(row.get("skipped") or ", ".join(phases))
     if options.overheads:
         _progress("overheads")
@@ -133,7 +133,8 @@ def main():
         chart.draw(run, options.chart)
     runs = [run, *run.get("sweep", {}).values()]
     ours = [note for one in runs for _, who, note in results.notes(one) if who.startswith(contest.OURS)]
-    return int(any(note.startswith("WRONG") for note in ours))
+    ran, raced, _ = results.models(run)
+    return int(any(note.startswith("WRONG") for note in ours) or len(ran) < raced)
 
 
 if __name__ == "__main__":

@@ -7,17 +7,26 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from benchmark import results
 
-_PHASES = {"forward": ("forward", "#1f5fa8", -0.2), "backward": ("forward and backward", "#e0913a", 0.2)}
+_PHASES = {
+    "forward": ("forward", "#1f5fa8", -0.2),
+    "backward": ("forward and backward", "#e0913a", 0.2),
+    "step": ("a model's step", "#3a8f5a", 0),
+}
 
 
 def draw(run, path):
     families = {family: rows for family in results.MAIN_FAMILIES if (rows := results.workloads(run, family))}
     families = families or {"workloads": run["rows"]}
+    phases = {
+        phase: style
+        for phase, style in _PHASES.items()
+        if any(phase in row for rows in families.values() for row in rows)
+    }
     figure = Figure(figsize=(5.2 * len(families), 1.6 + 0.34 * max(map(len, families.values()))), layout="constrained")
     panels = figure.subplots(1, len(families), sharex=True, squeeze=False)[0]
     for axes, (family, rows) in zip(panels, families.items(), strict=True):
         rows = sorted(rows, key=lambda row: -(results.speedup(row, "forward") or 0))
-        for phase, (_, colour, shift) in _PHASES.items():
+        for phase, (_, colour, shift) in phases.items():
             found = {n + shift: value for n, row in enumerate(rows) if (value := results.speedup(row, phase))}
             # Bars start at 1, so a loss points left.
             bars = axes.barh(list(found), [value - 1 for value in found.values()], 0.4, 1, color=colour)
@@ -32,7 +41,7 @@ def draw(run, path):
         axes.axvline(1, color="black", linewidth=0.8)
         axes.margins(x=0.08)
         axes.spines[["top", "right"]].set_visible(False)
-    key = [Patch(color=colour, label=label) for label, colour, _ in _PHASES.values()]
+    key = [Patch(color=colour, label=label) for label, colour, _ in phases.values()]
     figure.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

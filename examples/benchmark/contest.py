@@ -36,7 +36,7 @@ def _training_step(fn, args):
     return step
 
 
-def _first_line(error):
+def first_line(error):
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
@@ -52,7 +52,7 @@ def _heat(entry, contenders, args, options, *, backward):
             first[name] = seconds(call, device=options.device)
             found = [] if fn is eager else differences(eager, fn, args, grad=backward)
         except Exception as error:  # Whatever a contender raises is its result.
-            notes[name] = f"cannot compile: {_first_line(error)}"
+            notes[name] = f"cannot compile: {first_line(error)}"
             continue
         if found:
             hint = " (one ulp can flip a selection here)" if entry.name in workloads.DISCONTINUOUS else ""

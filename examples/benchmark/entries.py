@@ -100,6 +100,6 @@ ENTRIES = [
     ),
     *_FEATURES,
     *_SCALAR,
-    *(Entry(name, "models", make, make_args) for name, make, make_args in models.MODELS),
+    *(Entry(name, model.family, model.build, model.inputs) for name, model in models.MODELS.items()),
 ]
 FAMILIES = list(dict.fromkeys(entry.family for entry in ENTRIES))

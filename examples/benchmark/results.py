@@ -5,6 +5,7 @@ from statistics import geometric_mean, median
 from benchmark.contest import DYNAMIC, OURS
 
 MAIN_FAMILIES = ("irregular", "dense")
+PHASES = ("forward", "backward", "step")  # A step is a whole model's, on changing sizes.
 
 
 def ratio(numerator, denominator):
@@ -43,6 +44,13 @@ def worst_speedup(run):
     return min((item for item in found if item[0]), default=None)
 
 
+def models(run):
+    """The speedup of each model that ran, by name, the number that should have, and our longest warm-up."""
+    rows = [row for row in run["rows"] if "step" in row]
+    ran = {row["name"]: value for row in rows if (value := speedup(row, "step"))}
+    return ran, len(rows), max(filter(None, (figure(row, "step", "warm_seconds", OURS) for row in rows)), default=None)
+
+
 def dynamic_slowdowns(run):
     found = {
         row["name"]: ratio(*(figure(row, "forward", "seconds", name) for name in (DYNAMIC, OURS)))
@@ -67,6 +75,6 @@ def notes(run):
     for row in run["rows"]:
         if "skipped" in row:
             yield row["name"], "skipped", row["skipped"]
-        for phase in ("forward", "backward"):
+        for phase in PHASES:
             for contender, note in row.get(phase, {}).get("notes", {}).items():
                 yield f"{row['name']}, {phase}", contender, note

@@ -9,6 +9,7 @@ from kcompile.cli.timing import duration
 
 _MISSING = "-"
 _COMPILER = "torch.compile"
+_TITLES = {"forward": "forward", "backward": "forward and backward", "step": "a step on changing sizes"}
 
 
 def _shown(formatter):
@@ -39,6 +40,10 @@ def _phase_table(run, rows, phase):
     if phase == "forward":
         columns["of bandwidth"] = lambda row: _percent(results.bandwidth_share(row, run))
         columns["compiled in"] = lambda row: _time(figure(row, phase, "compile_seconds", OURS))
+    elif phase == "step":
+        columns["products alone"] = lambda row: _time(row[phase].get("products_seconds"))
+        columns["compilations"] = lambda row: str(row[phase].get("compilations", _MISSING))
+        columns["warm in"] = lambda row: _time(figure(row, phase, "warm_seconds", OURS))
     else:
         columns["eager's peak"] = lambda row: _megabytes(figure(row, phase, "peak_bytes", "eager"))
         columns["our peak"] = lambda row: _megabytes(figure(row, phase, "peak_bytes", OURS))
@@ -77,6 +82,14 @@ def _measures(run):
     yield "Time with dynamic sizes over fixed ones", "≤ 1.15×", _dynamic(run)
     medians = {name: results.median_compile_seconds(run, name) for name in (OURS, _COMPILER)}
     yield "Compile time, median", "≤ 0.2× torch.compile", _against(medians, _COMPILER)
+    ran, raced, warm = results.models(run)
+    if raced:
+        yield "Models that run, checked against eager", "all", f"{len(ran)}/{raced}"
+    if ran:
+        worst = min(ran, key=ran.get)
+        yield "Over the best peer, models", "", times(geometric_mean(ran.values()))
+        yield "The worst model", "", f"{times(ran[worst])} ({worst})"
+        yield "The longest warm-up of a model", "", _time(warm)
     if overheads := run.get("overheads"):
         short, long = overheads["chain_compile_seconds"]
         first = _against(overheads["first_compile_seconds"], _COMPILER)
@@ -97,7 +110,7 @@ def _measures(run):
 def markdown(run):
     sections = [f"{run['machine']}; scale {run['scale']:g}; copies at {run['bandwidth'] / 1e9:.0f} GB/s."]
     for family in dict.fromkeys(row["family"] for row in run["rows"]):
-        for phase, title in (("forward", "forward"), ("backward", "forward and backward")):
+        for phase, title in _TITLES.items():
             if rows := [row for row in run["rows"] if row["family"] == family and phase in row]:
                 sections += [f"### {family.capitalize()}, {title}", _phase_table(run, rows, phase)]
     if measures := [measure for measure in _measures(run) if measure[2] != _MISSING]:
