@@ -45,3 +45,8 @@ def check_raises(fn, *args, target, error=Error, match=None, strict=True, **opti
     with pytest.raises(error, match=match) as raised:
         compiled(*on_target(replicate(args), target))
     return raised.value
+
+
+def geometry(tensor):
+    """The strides that matter: those of dimensions with several elements."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]

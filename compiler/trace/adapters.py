@@ -19,7 +19,7 @@ from torch import Tensor
 from kcompile.python.paths import truth
 from kcompile.python.rewrite import rewritten
 from kcompile.python.session import session
-from kcompile.trace import derivatives, devices, linalg, private, recurrent
+from kcompile.trace import broadcasting, derivatives, devices, linalg, private, recurrent, sparse, strides
 from kcompile.trace.graph import leaves, same_extents
 from kcompile.trace.recorder import NeedsWholeStorage, active
 from kcompile.trace.symbols import SYMBOLIC, is_unbacked
@@ -253,12 +253,15 @@ def _device_type(name: str) -> Callable[..., bool]:
 _MEMORY = ("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__", "apply_", "map_", "map2_")
 _Tensor: Any = Tensor
 ADAPTERS: dict[Any, Callable[..., Any]] = {
+    **broadcasting.RULES,
+    **strides.RULES,
     **derivatives.RULES,
     **linalg.RULES,
+    **sparse.RULES,
     **recurrent.RULES,
     F.ctc_loss: _ctc_loss,
     **dict.fromkeys([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm], _without_vendor_kernels),
-    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexing),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], broadcasting.within(_indexing)),
     **dict.fromkeys(
         [Tensor.__lshift__, Tensor.__rshift__, torch.bitwise_left_shift, torch.bitwise_right_shift], _shift
     ),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kcompile import limits
-from kcompile.trace import generators, private, schemas, views
+from kcompile.trace import generators, private, schemas, strides, views
 from kcompile.trace.graph import Constant, Meta, Value, leaves, mapped, same_extents
 from kcompile.trace.overlap import check_writable
 from kcompile.trace.recorder import PLAIN_TYPES, Recorder, active
@@ -40,6 +40,8 @@ _FILLS: dict[Any, Any] = {
     **dict.fromkeys([aten.ones_like, aten.new_ones], 1),
     **dict.fromkeys([aten.full_like, aten.new_full, aten.fill], None),
 }
+
+_COPIES = {aten.clone.default, aten._to_copy.default, aten.copy.default, aten.lift_fresh_copy.default}
 
 # The position of `dim`, which their fake implementations get wrong if it is negative.
 _UNIQUE_DIMS = {aten.unique_dim.default: 1, aten.unique_dim_consecutive.default: 1, aten.unique_consecutive.default: 3}
@@ -184,6 +186,9 @@ class Dispatch(private.TorchDispatchMode):
                 f"{op.overloadpacket.__name__} makes a tensor of a layout that cannot be compiled",
                 "If it is the gradient of an embedding, use sparse=False.",
             )
+        if op.overloadpacket not in _FILLS and op not in _COPIES:
+            result = strides.as_in_eager(self.recorder, op, args, kwargs, result)
+            items = list(leaves(result))
         metas = [Meta.of(item) if isinstance(item, Tensor) else item for item in items if result is not None]
         if any(isinstance(meta, Meta) and len(meta.shape) > limits.RANK for meta in metas):
             raise self.recorder.refusal(f"a tensor has more than {limits.RANK} dimensions")
@@ -218,7 +223,7 @@ class Dispatch(private.TorchDispatchMode):
 
     @staticmethod
     def _is_copy(op: Any, args: tuple[Any, ...], results: list[Any]) -> bool:
-        if op not in (aten.clone.default, aten._to_copy.default, aten.copy.default, aten.lift_fresh_copy.default):
+        if op not in _COPIES:
             return False
         source, result = args[1] if op is aten.copy.default else args[0], results[0]
         if not isinstance(source, Tensor) or (source.dtype, source.device) != (result.dtype, result.device):
@@ -301,7 +306,7 @@ class Dispatch(private.TorchDispatchMode):
     def _mutate(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments, names = schemas.named(op, args, kwargs), schemas.written_names(op)
         written = [item for item in leaves([arguments.get(name) for name in names]) if item is not None]
-        check_writable(op, written, [item for item in leaves((args, kwargs)) if isinstance(item, Tensor)])
+        check_writable(op, written, arguments)
         before = [Meta.of(tensor) for tensor in written]
         twin = schemas.functional_twin(op)
         if op is aten._native_batch_norm_legit.default:

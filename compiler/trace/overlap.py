@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kcompile.trace import private
 from kcompile.trace.graph import Meta
+from kcompile.trees import leaves
 
 aten = torch.ops.aten
 
@@ -69,9 +70,11 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def check_writable(op: Any, written: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+def check_writable(op: Any, written: Sequence[Tensor], arguments: dict[str, Any]) -> None:
     """Raises as eager does where the result of a write would depend on the order of its elements."""
-    known = private.statically_known_true
+    known, operands = private.statically_known_true, [item for item in leaves(arguments) if isinstance(item, Tensor)]
+    if op is aten.index_put_.default and (mask := _only_mask(arguments)) is not None:
+        op, operands = aten.masked_fill_.Scalar, [mask]
     for tensor in written:
         geometry = list(zip(tensor.shape, tensor.stride(), strict=True))
         if known(tensor.numel() == 0):
@@ -82,13 +85,20 @@ def check_writable(op: Any, written: Sequence[Tensor], operands: Sequence[Tensor
                 "location. Please clone() the tensor before performing the operation."
             )
         refuses_any = op.overloadpacket in _REFUSE_ANY_OVERLAP
-        if refuses_any or op is aten.copy_.default or torch.Tag.pointwise in op.tags:
+        if refuses_any or op in (aten.copy_.default, aten.masked_fill_.Scalar) or torch.Tag.pointwise in op.tags:
             is_read_too = refuses_any and sum(other is tensor for other in operands) > 1
             if is_read_too or any(other is not tensor and _collide(tensor, other, refuses_any) for other in operands):
                 raise RuntimeError(
                     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
                     "single memory location. Please clone() the tensor before performing the operation."
                 )
+
+
+def _only_mask(arguments: dict[str, Any]) -> Tensor | None:
+    """The mask of `x[mask] = number`. Eager runs that as `masked_fill_`, which may write to its own mask."""
+    indices, values = [index for index in arguments["indices"] if index is not None], arguments["values"]
+    is_fill = not arguments.get("accumulate") and values.is_cpu and private.statically_known_true(values.numel() == 1)
+    return indices[0] if is_fill and len(indices) == 1 and indices[0].dtype in (torch.bool, torch.uint8) else None
 
 
 def _collide(first: Tensor, second: Tensor, even_if_equal: bool) -> bool:

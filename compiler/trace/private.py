@@ -250,3 +250,6 @@ def has_fused_lstm(dtype: torch.dtype) -> bool:
     if dtype is torch.float16:
         return not torch.is_grad_enabled() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
     return dtype is torch.float32 or (dtype is torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+row_pointers = torch._convert_indices_from_coo_to_csr

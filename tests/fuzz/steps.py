@@ -152,6 +152,15 @@ def masked(writer):
     writer.define(_fill(writer, ["{x}[{x} > 0]", "{x}.nonzero()", "{x}[{x} != 0].sign().sum()"], writer.pick()))
 
 
+def single(writer):
+    """A size from data that is 1, and broadcasts."""
+    writer.has_sizes_from_data = True
+    x, y = writer.pick(), writer.pick()
+    count = writer.values[x].numel()
+    mask = writer.argument((torch.arange(count) == writer.choose(range(max(count, 1)))).view(writer.values[x].shape))
+    writer.define(writer.choose([f"{x}[{mask}] * {y}", f"{y}.maximum({x}[{mask}])", f"{y}[{y} > 0] - {x}[{mask}]"]))
+
+
 def _is_writable(writer, name):
     """Eager leaves open what happens where a write meets memory that overlaps itself."""
     x = writer.values[name]
@@ -230,5 +239,5 @@ def branch(writer):
 STEPS = [
     *(unary, binary, view, total, gather, scatter, mutate, selection),
     *(unary, binary, view, total, gather, scatter, mutate, view, binary),
-    *(smooth, cast, join, rounded_reduction, contraction, masked, branch),
+    *(smooth, cast, join, rounded_reduction, contraction, masked, single, branch),
 ]

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from differential import assert_same, check_raises, on_target
+from differential import assert_same, check_raises, geometry, on_target
 from fuzz.programs import write
 from fuzz.steps import STEPS
 from hypothesis import HealthCheck, given, settings
@@ -69,6 +69,8 @@ def check_program(program, mode, target):
     if mode == "gradients":
         arguments = with_gradients(function, arguments)
     assert_same(function, compiled, *arguments, target=target, grad=True)
+    ours, eagers = (run(*on_target(replicate(arguments), target)) for run in (compiled, function))
+    assert list(map(geometry, ours)) == list(map(geometry, eagers))
 
 
 def check_chosen(choose, target):

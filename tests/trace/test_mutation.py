@@ -139,3 +139,16 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     x[size - 2] = 6
     picked, largest, ones = kcompile.compile(bump, strict=True)(x, index)
     assert (picked.tolist(), largest.item(), ones.item()) == ([1, 7, 1], size - 2, size - 1)
+
+
+def test_a_mask_is_assigned_through_itself(target):
+    def clear(mask, x):
+        mask[mask] = False
+        x[x > 0] = x[0]
+
+    check(clear, torch.tensor([True, False, True]), torch.randn(9), target=target)
+
+    def shifted(mask):
+        mask[1:][mask[:-1]] = False
+
+    check_raises(shifted, torch.ones(4, dtype=torch.bool), target=target, error=RuntimeError, match="memory location")

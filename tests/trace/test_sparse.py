@@ -220,3 +220,34 @@ def test_addmm_on_every_mix_of_devices(layout, devices):
 def test_refusals(function, a, complaint):
     with pytest.raises(kcompile.CompileError, match=complaint):
         kcompile.compile(function)(a)
+
+
+@pytest.mark.parametrize("kind", ["coo", "uncoalesced"])
+def test_index_select(target, kind):
+    def select(a, hybrid, index):
+        return a.index_select(0, index), torch.index_select(a, -1, index), hybrid.index_select(1, index.abs())
+
+    arguments = matrix(kind), dense(4, 7).to_sparse(1)
+    check(select, *arguments, torch.tensor([2, 6, -1, 0, 6]), target=target)
+    compiled = kcompile.compile(lambda a, index: a.index_select(1, index), target=target)
+    with pytest.raises(kcompile.BoundsError):
+        compiled(*on_target((arguments[0], torch.tensor([7])), target))
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="eager multiplies CSR matrices with MKL")
+def test_a_product_of_csr_matrices_has_eagers_order():
+    def entries(a, b):
+        product = a @ b
+        return product.crow_indices().long(), product.col_indices().long(), product.values(), product.t().to_dense()
+
+    check(entries, matrix("csr"), matrix("csr", 7, 12, seed=4), target="cpu")
+
+
+def test_asap_pooling_on_graphs_of_changing_sizes():
+    pool = pytest.importorskip("torch_geometric.nn").ASAPooling(4, ratio=0.5)
+    compiled = kcompile.compile(pool)
+    for nodes in 12, 17, 30:
+        x, edges = dense(nodes, 4), torch.randint(nodes, (2, 3 * nodes))
+        with torch.no_grad():
+            assert_same(pool, compiled, x, edges, None, torch.arange(nodes) * 3 // nodes, target="cpu")
+    assert kcompile.compilations(compiled) == 2

@@ -5,12 +5,13 @@ and out of a call, `structure.py` the conversions, `products.py` the products, a
 """
 
 from kcompile.trace.sparse.matrix import LAYOUTS, Form, Sparse, assemble, described_parts, part_names, split
-from kcompile.trace.sparse.rules import CONSTRUCTORS, call
+from kcompile.trace.sparse.rules import CONSTRUCTORS, RULES, call
 from kcompile.trace.sparse.structure import leaving, stand_in
 
 __all__ = [
     "CONSTRUCTORS",
     "LAYOUTS",
+    "RULES",
     "Form",
     "Sparse",
     "assemble",

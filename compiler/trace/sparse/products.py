@@ -12,7 +12,7 @@ from kcompile.trace import private
 from kcompile.trace.built import built
 from kcompile.trace.recorder import requires_grad
 from kcompile.trace.sparse.matrix import COO, CSC, CSR, Matrix
-from kcompile.trace.sparse.structure import as_coo, converted, coo, coordinates
+from kcompile.trace.sparse.structure import as_coo, converted, coo, coordinates, merged, runs
 
 _COMBINERS = {"sum": "add", "amax": "max", "amin": "min"}
 
@@ -87,15 +87,15 @@ def _check_factors(left: Matrix, right: Matrix | Tensor) -> None:
 def spgemm(left: Matrix, right: Matrix) -> Matrix:
     """Pairs each entry (i, k) with those of row k, and leaves adding up the terms to the coalescing."""
     _check_factors(left, right)
-    right = converted(right, CSR)
+    is_by_rows, right = left.layout is right.layout is CSR, converted(right, CSR)
     (rows, inner), (_, columns), pointers = coordinates(left), coordinates(right), right.indices[0].long()
     stops = pointers.index_select(0, inner + 1)
-    counts = stops - pointers.index_select(0, inner)
-    mine = torch.repeat_interleave(counts)
-    theirs = torch.arange(mine.size(0), device=mine.device) + (stops - counts.cumsum(0)).index_select(0, mine)
+    mine, theirs = runs(stops, stops - pointers.index_select(0, inner))
     places = rows.index_select(0, mine), columns.index_select(0, theirs)
     terms = left.values.index_select(0, mine) * right.values.index_select(0, theirs)
     product = coo((left.shape[0], right.shape[1]), places, terms, False, True)
+    if is_by_rows and terms.is_cpu:  # eager's rows are not sorted, which shows when their indices are read
+        product = merged(product, places, keeps_order=True)
     return product if left.layout is COO else converted(product, CSR)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kcompile.ops import sparse as lowerings
-from kcompile.trace import recorder
+from kcompile.trace import private, recorder
 from kcompile.trace.built import built
 from kcompile.trace.graph import leaves, mapped, same_extents
 from kcompile.trace.sparse import structure
@@ -192,6 +192,18 @@ def _to_dense(a: Matrix, *, masked_grad: bool | None = None) -> Tensor:
 @_rule("t T mT")
 def _t(a: Matrix) -> Matrix:
     return transposed(a, -1, -2) if len(a.shape) > 1 else a
+
+
+@_rule("index_select")
+def _index_select(a: Matrix, dim: int, index: Tensor) -> Matrix:
+    if not isinstance(index, Tensor) or index.dim() != 1 or index.dtype is not torch.int64:
+        raise IndexError("index_select() on a sparse tensor takes a dense 1-D index of int64")
+    a, dim = _only(a, COO), range(len(a.shape))[dim]
+    if dim < a.sparse_dim:
+        return structure.selected(a, dim, index)
+    shape = (*a.shape[:dim], index.size(0), *a.shape[dim + 1 :])
+    values = settled(a).values.index_select(dim - a.sparse_dim + 1, index)
+    return replace(settled(a), shape=shape, values=values, is_coalesced=False)
 
 
 def _cast(name: str, a: Matrix, *args: Any, **kwargs: Any) -> Matrix:
@@ -449,3 +461,14 @@ CONSTRUCTORS = {
     *(Tensor.to_sparse, Tensor.to_sparse_csr, Tensor.to_sparse_csc),
 }
 """The functions that have a rule though no operand is sparse."""
+
+
+def _row_pointers(function: Any, input: Tensor, size: Any, *, out_int32: bool = False, **options: Any) -> Tensor:
+    """torch's own takes no symbol for the size."""
+    if options or input.dim() != 1 or input.dtype not in (torch.int32, torch.int64):
+        return function(input, size, out_int32=out_int32, **options)
+    return structure.pointers_of(input.long(), size).to(torch.int32 if out_int32 else torch.int64)
+
+
+RULES: dict[Any, Callable[..., Any]] = {private.row_pointers: _row_pointers}
+"""What stands in for the functions that work on a sparse tensor's dense parts."""

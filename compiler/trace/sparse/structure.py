@@ -101,12 +101,20 @@ def coalesced(matrix: Matrix) -> Matrix:
     places = coordinates(matrix)
     if not places:
         return coo(matrix.shape, [], matrix.values.sum(0, keepdim=True, dtype=matrix.values.dtype), True, True)
+    return merged(matrix, places, keeps_order=False)
+
+
+def merged(matrix: Matrix, places: Sequence[Tensor], keeps_order: bool) -> Matrix:
+    """With the duplicates added up. The entries are sorted, or else stay in the order in which each first appears."""
     order = _order(places, matrix.shape, matrix.nnz)
     flat = keys(matrix, places).index_select(0, order)
     is_first = flat != F.pad(flat, (1, -1), value=-1)
-    firsts = order[is_first]
+    firsts, slots = order[is_first], is_first.cumsum(0) - 1
+    if keeps_order:
+        ranks = torch.zeros_like(order).index_fill(0, firsts, 1).cumsum(0).index_select(0, firsts) - 1
+        firsts, slots = firsts.index_copy(0, ranks, firsts), ranks.index_select(0, slots)
     zeros = matrix.values.new_zeros((firsts.size(0), *matrix.values.shape[1:]))
-    values = zeros.index_add(0, is_first.cumsum(0) - 1, matrix.values.index_select(0, order))
+    values = zeros.index_add(0, slots, matrix.values.index_select(0, order))
     return coo(matrix.shape, [index.index_select(0, firsts) for index in places], values, True, True)
 
 
@@ -147,8 +155,30 @@ def converted(matrix: Matrix, layout: torch.layout) -> Matrix:
         raise recorder.active().refusal(f"this conversion of a sparse tensor to {layout} cannot be compiled")
     matrix = coalesced(as_coo(matrix))
     rows, columns = coordinates(matrix)
-    pointers = rows.new_zeros(matrix.shape[0] + 1).index_add(0, rows + 1, torch.ones_like(rows)).cumsum(0)
-    return Matrix(CSR, matrix.shape, matrix.values, (pointers, columns))
+    return Matrix(CSR, matrix.shape, matrix.values, (pointers_of(rows, matrix.shape[0]), columns))
+
+
+def pointers_of(rows: Tensor, count: Any) -> Tensor:
+    """Where each of `count` rows starts among these sorted ones, and where the last ends."""
+    return rows.new_zeros(count + 1).index_add(0, rows + 1, torch.ones_like(rows)).cumsum(0)
+
+
+def selected(matrix: Matrix, dim: int, index: Tensor) -> Matrix:
+    """`index_select` along a sparse dimension of a COO tensor. An entry is copied once for each time it is named."""
+    places, size = coordinates(matrix), matrix.shape[dim]
+    wanted = built(lowerings.bounded, (torch.where(index < 0, index + size, index), size), torch.int64, index.shape)
+    counts = wanted.new_zeros(size).index_add(0, places[dim], torch.ones_like(places[dim]))
+    owner, sorted_at = runs(counts.cumsum(0).index_select(0, wanted), counts.index_select(0, wanted))
+    entries = _order([places[dim]], [size], matrix.nnz).index_select(0, sorted_at)
+    places = [owner if other == dim else place.index_select(0, entries) for other, place in enumerate(places)]
+    shape = (*matrix.shape[:dim], index.size(0), *matrix.shape[dim + 1 :])
+    return coo(shape, places, matrix.values.index_select(0, entries), False, False)
+
+
+def runs(stops: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For each position in each of these runs: the number of the run, and the position."""
+    owner = torch.repeat_interleave(counts)
+    return owner, torch.arange(owner.size(0), device=owner.device) + (stops - counts.cumsum(0)).index_select(0, owner)
 
 
 def from_dense(dense: Tensor, sparse_dim: int) -> Matrix:
