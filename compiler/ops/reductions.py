@@ -122,21 +122,29 @@ def _variance(b: Call, x: Tensor, dims: Dims, correction: Scalar | None, keep: b
         b.refuse(f"it takes floats, not {x.dtype.torch_name}")
     reduced = axes(dims, x.rank)
     count = sizes.product(x.shape[dim] for dim in reduced)
-    mean = b.mean(x, reduced, keep=True)
 
-    # Eager accumulates in f64. In f32 the mean is off by its own rounding, which the sum of the deviations measures.
-    deviations = b.compute(mean.dtype, lambda x, mean: x - mean, x, mean)
-    # A deviation may be an ordinary f32 whose square is none.
-    roomy = DType.F64 if b.name.startswith("std") else deviations.dtype
-    squares = b.sum(b.map(square, b.cast(deviations, roomy)), reduced, keep=True)
+    # Like eager, this accumulates in f64 and never sums the values themselves, so neither overflows before the other.
+    # Deviations are taken from a centre. Their sum, the drift, measures how far that is from the mean.
+    shape = [1 if dim in reduced else size for dim, size in enumerate(x.shape)]
+    first = b.view(x, shape, lambda at: at, fill=0)
+    centre = b.compute(DType.F64, lambda first: select(is_infinite(first), 0, first), first)
+
+    def deviations() -> Tensor:
+        return b.compute(DType.F64, lambda x, centre: x - centre, x, centre)
+
+    def recentred() -> Tensor:
+        return b.compute(DType.F64, lambda centre, drift: centre + drift, centre, b.mean(deviations(), reduced, True))
 
     def spread(squares: Node, drift: Node, count: Node, correction: Node) -> Node:
-        exact = select(is_infinite(squares), squares, maximum(squares - drift * (drift / count), 0))
-        variance = exact / maximum(count - correction, 0)
+        exact = select(is_infinite(squares) & ~is_infinite(drift), squares, squares - drift * (drift / count))
+        variance = maximum(exact, 0) / maximum(count - correction, 0)
         return sqrt(variance) if b.name.startswith("std") else variance
 
-    drift = b.sum(deviations, reduced, keep=True)
-    result = b.cast(b.compute(roomy, spread, squares, drift, count, 1 if correction is None else correction), b.dtype)
+    # Any element is centre enough where f64 has digits to spare, and then one pass does.
+    mean = recentred()
+    centre = mean if x.dtype is DType.F64 else centre
+    squares, drift = (b.sum(terms, reduced, keep=True) for terms in (b.map(square, deviations()), deviations()))
+    result = b.compute(DType.F64, spread, squares, drift, count, 1 if correction is None else correction)
     return [result, mean] if b.name.endswith("mean") else result
 
 

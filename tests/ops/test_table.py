@@ -279,3 +279,12 @@ def test_no_entry_can_escape_the_device_check():
                 VerifyDevices("cuda:0").apply(context(), ModuleOp([host.FuncOp("f", block, "abcd"[:count], {})]))
             tried += 1
     assert tried > len(TABLE)
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [(torch.float32, 3e38), (torch.float64, 1.7e308)])
+def test_a_variance_overflows_only_where_eagers_does(dtype, huge):
+    root, inf = huge**0.5, torch.inf
+    rows = [[huge] * 6, [root / 2, -root / 2] * 3, [0] * 5 + [root / 1.1], [1e6, 1e6 + 1] * 3, [1] * 5 + [inf]]
+    rows += [[0] * 5 + [2 * root], [root, -root, 0] * 2, [huge, -huge, 0] * 2] * (dtype is torch.float32)
+    x = torch.tensor(rows[:1] + rows[2:] if dtype is torch.float64 else rows, dtype=dtype)
+    check(lambda x: (x.var(1), x.std(1), *torch.var_mean(x.t(), 0, correction=0)), x, target="cpu")
