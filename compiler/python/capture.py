@@ -25,7 +25,7 @@ from kcompile.python.results import Results
 from kcompile.python.session import UNTRACEABLE, Escape, Session
 from kcompile.python.state import CannotUndo, Holder, Snapshot
 from kcompile.python.watch import Watch
-from kcompile.trace import private
+from kcompile.trace import private, transformer
 from kcompile.trace.blocks import Block
 from kcompile.trace.devices import Target
 from kcompile.trace.generated import Place
@@ -164,7 +164,7 @@ class _Attempt:
         self._visit_call(args, kwargs)
         args = [self.inputs.lift(item) if _is_real(item) else item for item in args]
         kwargs = {key: self.inputs.lift(item) if _is_real(item) else item for key, item in kwargs.items()}
-        function, known = self.function, kwargs.get(KNOWN, ())
+        function, known = transformer.stand_in(self.function), kwargs.get(KNOWN, ())
         for place, number in itertools.chain.from_iterable(zip(*read, strict=True) for read in known):
             self.recorder.given[place].append(number)
         may_read, kwargs = len(known) < limits.FORKS, {key: item for key, item in kwargs.items() if key != KNOWN}

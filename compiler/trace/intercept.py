@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kcompile.python.session import session
-from kcompile.trace import devices, private, sparse
+from kcompile.trace import devices, private, sparse, transformer
 from kcompile.trace.adapters import ADAPTERS, bare_test
 from kcompile.trace.dispatch import Dispatch
 from kcompile.trace.graph import leaves
@@ -145,6 +145,7 @@ def _patched() -> Iterator[None]:
         (owner, name, _adopting(getattr(owner, name))) for owner, name in private.UNANNOUNCED_ENTRIES
     ]
     patches += [(base, "apply", classmethod(apply)), private.dynamo_stands_down()]
+    patches.append((torch.nn.TransformerEncoder, "forward", transformer.encoder_forward))
     if not isinstance(native := vars(torch.autograd.Function)["apply"], classmethod):  # in C since torch 2.14
         entry = _adopting(lambda kind, *args, **kwargs: native.__get__(None, kind)(*args, **kwargs))
         patches.append((torch.autograd.Function, "apply", classmethod(entry)))
