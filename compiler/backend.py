@@ -1,4 +1,6 @@
-"""The contract between the compiler and a backend, and the registry that finds backends by name. Not yet public.
+"""The contract between the compiler and a backend, and the registry that finds backends by name.
+
+docs/backends.md describes what is public here.
 
 The compiler verifies devices, proves bounds, fuses, plans memory and inserts launch checks. A backend schedules the
 kernels on its device, turns them into code, and launches them.
@@ -23,6 +25,28 @@ if TYPE_CHECKING:
 
 Failure: TypeAlias = "BaseException | None"
 Allocator: TypeAlias = "Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]"
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What the passes before a backend's own need to know of its machine. The defaults describe a core of a CPU.
+
+    The unit is one simple operation on one vector lane, of which such a core does about 32 a cycle.
+    """
+
+    cached_byte: float = 2  # A core streams about 16 bytes a cycle from its caches,
+    streamed_byte: float = 5  # and 6 from memory.
+    cache_bytes: int = 8 << 20  # A tensor up to this size is still cached when the next kernel reads it.
+    gather: float = 32  # An element at a computed place takes a cycle, since the rest of its vector stays behind.
+    launch: float = 4000  # A kernel of its own: a handful of elements is computed again rather than stored.
+    scalar: float = 6  # What a vector's worth of arithmetic costs where it must run one element at a time.
+    widest_row: int = 64  # So many elements of a row share one walk over a ragged loop.
+    few_iterations: int = 256  # A shorter loop leaves threads idle, and a smaller stage costs less than its launch.
+    few_rows: int = 16  # Fewer cannot keep the threads busy, so their reductions are split
+    much_work: float = 1 << 20  # if they cost this much.
+    short_fold: int = 32  # A fold this short is unrolled, or one vector.
+    short_column: int = 256  # A fold down a column touches a line a step; so many stay in the first-level cache.
+    short_total: int = 4096  # A fold that no loop surrounds runs whole on every thread.
 
 
 class Runner(ABC):
@@ -82,6 +106,9 @@ class Backend(ABC):
     def check_available(self) -> None:
         """Raises BackendUnavailable if this machine cannot run the backend's code."""
         return None
+
+    def costs(self) -> Costs:
+        return Costs()
 
     def before_fusion(self) -> Sequence[ModulePass]:
         """Like the next two, passes that leave alone the kernels on other devices."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
@@ -27,7 +28,7 @@ class _Opt(xDSLOptMain):
         for step in found:
             self.register_pass(step.name, functools.partial(lambda step: step, step))
 
-    def apply_passes(self, prog: pipeline.ModuleOp) -> None:
+    def apply_passes(self, prog: ModuleOp) -> None:
         try:
             super().apply_passes(prog)
         except errors.Error as error:

@@ -7,6 +7,7 @@ function's arguments and the results of calls and branches.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -27,8 +28,10 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, IsTerminator
+from xdsl.utils.exceptions import VerifyException
 
-from kcompile.dialects import launches, literals, syntax
+from kcompile.dialects import launches, literals, loops, races, syntax, trust
+from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.literals import Arguments, ArgumentsAttr
 from kcompile.dialects.scalars import ERRORS
 from kcompile.dialects.sizes import Size, Symbol
@@ -86,6 +89,10 @@ class FuncOp(IRDLOperation):
         takes = all(isinstance(type, TensorType) or type in NUMBER_TYPES for type in block.arg_types)
         require(takes, "a function takes tensors, i1, i64 and f64")
         require(isinstance(block.last_op, ReturnOp), "a function ends with host.return")
+        of_kernels = [races.complaints(op) for op in self.walk() if isinstance(op, loops.KernelOp)]
+        for op, is_sound, complaint in itertools.chain(*of_kernels, trust.complaints(self)):
+            if not is_sound:
+                op.emit_error(complaint, VerifyException(complaint))
 
     def print(self, printer: Printer) -> None:
         def print_argument(argument: tuple[SSAValue, StringAttr]) -> None:
@@ -135,18 +142,12 @@ def hints_around(op: Operation) -> dict[str, int]:
     return {} if function is None else function.hints
 
 
-class _TerminatorOp(IRDLOperation):
+class _TerminatorOp(FormattedOp):
     values = var_operand_def()
+    assembly_format = untyped("$values attr-dict")
 
     def __init__(self, values: Sequence[SSAValue]) -> None:
         super().__init__(operands=[values])
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls(syntax.parse_values(parser))
 
 
 @irdl_op_definition
@@ -302,12 +303,13 @@ class NumberOp(_InvokeOp):
 
 
 @irdl_op_definition
-class ItemOp(IRDLOperation):
+class ItemOp(FormattedOp):
     """The one element of a tensor, as a number. It waits for the device."""
 
     name = "host.item"
     tensor = operand_def(TensorType)
     result = result_def()
+    assembly_format = untyped("$tensor attr-dict `:` type($result)")
 
     def __init__(self, tensor: SSAValue, type: Attribute) -> None:
         super().__init__(operands=[tensor], result_types=[type])
@@ -315,14 +317,6 @@ class ItemOp(IRDLOperation):
     def verify_(self) -> None:
         require(type_of(self.tensor).numel == 1, "only a tensor of one element has an item")
         require(self.result.type in NUMBER_TYPES, "an item is an i1, an i64 or an f64")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[parser.parse_operand()], result_types=syntax.parse_result_types(parser))
 
 
 @irdl_op_definition
@@ -357,7 +351,7 @@ class BindOp(IRDLOperation):
 
 
 @irdl_op_definition
-class RequireOp(IRDLOperation):
+class RequireOp(FormattedOp):
     """Raises `error` unless the condition holds. `{0}`, `{1}`... in the message show the further operands.
 
     No op after it runs before it.
@@ -368,6 +362,7 @@ class RequireOp(IRDLOperation):
     shown = var_operand_def()
     error = prop_def(StringAttr)
     message = prop_def(StringAttr)
+    assembly_format = untyped("$condition `else` custom<Bare>($error) $message `(` $shown `)` attr-dict")
 
     def __init__(self, condition: SSAValue, error: str, message: str, shown: Sequence[SSAValue] = ()) -> None:
         properties = {"error": StringAttr(error), "message": StringAttr(message)}
@@ -376,26 +371,15 @@ class RequireOp(IRDLOperation):
     def verify_(self) -> None:
         require(self.error.data in ERRORS, f"unknown error '{self.error.data}'")
 
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, [self.condition])
-        printer.print_string(f" else {self.error.data} ")
-        printer.print_string_literal(self.message.data)
-        syntax.print_operands(printer, self.shown)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        condition = parser.parse_operand()
-        parser.parse_keyword("else")
-        return cls(condition, parser.parse_identifier(), parser.parse_str_literal(), syntax.parse_operands(parser))
-
 
 @irdl_op_definition
-class WriteOp(IRDLOperation):
+class WriteOp(FormattedOp):
     """The final value of an argument that the function mutates. Only other writes and the return may follow."""
 
     name = "host.write"
     argument = operand_def(TensorType)
     value = operand_def(TensorType)
+    assembly_format = untyped("$argument `,` $value attr-dict")
 
     def __init__(self, argument: SSAValue, value: SSAValue) -> None:
         super().__init__(operands=[argument, value])
@@ -406,13 +390,6 @@ class WriteOp(IRDLOperation):
         require(is_argument, "only a function can write, and only to its arguments")
         require(_alike([self.value], [self.argument.type], with_sizes=True), "a write keeps dtype, sizes and device")
         require(isinstance(self.next_op, WriteOp | ReturnOp), "writes come last")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=syntax.parse_values(parser))
 
 
 Host = Dialect(

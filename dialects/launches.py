@@ -22,6 +22,7 @@ from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
 from kcompile.dialects import syntax
+from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.loops import KernelOp
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import SizesAttr, require
@@ -41,21 +42,15 @@ class AllocOp(IRDLOperation):
 
 
 @irdl_op_definition
-class FreeOp(IRDLOperation):
+class FreeOp(FormattedOp):
     """Drops the program's reference to tensors that it does not use again."""
 
     name = "host.free"
     tensors = var_operand_def(TensorType)
+    assembly_format = untyped("$tensors attr-dict")
 
     def __init__(self, tensors: Sequence[SSAValue]) -> None:
         super().__init__(operands=[tensors])
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls(syntax.parse_values(parser))
 
 
 @irdl_op_definition

@@ -9,14 +9,14 @@
       }
     }
 
-A body cannot store, and never sees its nest's results. Its scalar ops are in `scalars.py`. A schedule leaves its
-decisions as attributes on the nest and its loops; they never change what the nest means.
+A body cannot store, and never sees its nest's results. Its scalar ops are in `scalars.py`. How it runs is
+said in the `schedule` dialect.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, NoneType, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
@@ -36,6 +36,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, NoTerminator
 
 from kcompile.dialects import scalars, syntax
+from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.primitives import COMBINERS, ORDERED
 from kcompile.dialects.scalars import AccessOp, IndexedOp
 from kcompile.dialects.sizes import Size
@@ -43,7 +44,7 @@ from kcompile.dialects.syntax import Number, NumberAttr, SizesAttr, require
 from kcompile.dialects.types import INDEX, DType, TensorType, dtype_of, is_scalar, type_of
 
 
-class KernelOp(IRDLOperation):
+class KernelOp(FormattedOp):
     """An op that becomes one launch. It reads the tensors and numbers that it, or any op inside it, has as operands."""
 
     @property
@@ -146,6 +147,13 @@ class LoopOp(IndexedOp):
         return (self.sizes[1], self.sizes[2]) if len(self.sizes) == 3 else (0, self.extent)
 
     @property
+    def is_ragged(self) -> bool:
+        return self.limits != (0, self.extent)
+
+    def has_tail(self, lanes: int) -> bool:
+        return lanes > 1 and (self.is_ragged or self.extent % lanes != 0)
+
+    @property
     def variable(self) -> SSAValue:
         return self.body.block.args[0]
 
@@ -226,26 +234,18 @@ class FoldOp(LoopOp):
 
 
 @irdl_op_definition
-class ScanOp(IRDLOperation):
+class ScanOp(FormattedOp):
     """The combination of `value` over the iterations so far, this one included, of the loop that holds this op."""
 
     name = "loops.scan"
-    value = operand_def()
-    result = result_def()
+    value = operand_def(scalars.SAME)
+    result = result_def(scalars.SAME)
     combiner = prop_def(StringAttr)
+    assembly_format = untyped("custom<Bare>($combiner) $value attr-dict")
 
     def verify_(self) -> None:
         require(self.combiner.data in COMBINERS, "unknown combiner")
         require(isinstance(self.parent_op(), ForOp), "a scan must stand directly in a loops.for")
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.combiner.data} ")
-        printer.print_ssa_value(self.value)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        combiner, value = StringAttr(parser.parse_identifier()), parser.parse_operand()
-        return cls.create(operands=[value], result_types=[value.type], properties={"combiner": combiner})
 
 
 @irdl_op_definition
@@ -278,26 +278,24 @@ class WhileOp(IRDLOperation):
 
 
 @irdl_op_definition
-class YieldOp(IRDLOperation):
+class YieldOp(FormattedOp):
     name = "loops.yield"
     values = var_operand_def()
     traits = traits_def(IsTerminator())
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=syntax.parse_values(parser))
+    assembly_format = untyped("$values attr-dict")
 
 
 class ResultAccessOp(AccessOp):
-    """Touches an element of the nest's result number `target`."""
+    """Touches an element of the kernel's result number `target`. One that stores has its value first."""
 
     target = prop_def(IntAttr)
 
     @property
-    def nest(self) -> NestOp:
+    def value(self) -> SSAValue:
+        return self.operands[0]
+
+    @property
+    def kernel(self) -> KernelOp:
         op: Operation | None = self.parent_op()
         while isinstance(op, ForOp):
             op = op.parent_op()
@@ -307,21 +305,29 @@ class ResultAccessOp(AccessOp):
 
     @property
     def accessed(self) -> TensorType:
-        return type_of(self.nest.results[self.target.data])
+        return type_of(self.kernel.results[self.target.data])
 
     def verify_(self) -> None:
-        require(0 <= self.target.data < len(self.nest.results), f"the nest has no result {self.target.data}")
+        kind = self.kernel.name.removeprefix("loops.")
+        require(0 <= self.target.data < len(self.kernel.results), f"the {kind} has no result {self.target.data}")
         super().verify_()
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.target.data}")
         syntax.print_sizes(printer, self.sizes, self.indices)
+        for value in self.operands[: self.LEADING]:
+            printer.print_string(", ")
+            printer.print_ssa_value(value)
+        syntax.print_result_types(printer, self)
+        self.print_ending(printer)
 
-    @staticmethod
-    def parse_place(parser: Parser) -> tuple[list[SSAValue], dict[str, Attribute]]:
-        target = IntAttr(parser.parse_integer())
+    @classmethod
+    def parse(cls, parser: Parser, **properties: Attribute) -> Self:
         indices: list[SSAValue] = []
-        return indices, {"at": SizesAttr(syntax.parse_sizes(parser, indices)), "target": target}
+        properties |= {"target": IntAttr(parser.parse_integer()), "at": SizesAttr(syntax.parse_sizes(parser, indices))}
+        values = [parser.parse_operand()] if cls.LEADING and parser.parse_punctuation(",") else []
+        types = syntax.parse_result_types(parser)
+        return cls.parse_ending(parser, [*values, *indices], types, **properties)
 
 
 @irdl_op_definition
@@ -331,45 +337,15 @@ class UpdateOp(ResultAccessOp):
     name = "loops.update"
 
     @property
-    def value(self) -> SSAValue:
-        return self.operands[0]
-
-    @property
     def combiner(self) -> str:
-        return self.nest.combiners.data[self.target.data].data
+        nest = self.kernel
+        assert isinstance(nest, NestOp)
+        return nest.combiners.data[self.target.data].data
 
     def verify_(self) -> None:
         super().verify_()
         fits = is_scalar(self.value.type) and dtype_of(self.value) is self.accessed.dtype
         require(fits, "an update's value must have its result's dtype")
-
-    def print(self, printer: Printer) -> None:
-        super().print(printer)
-        printer.print_string(", ")
-        printer.print_ssa_value(self.value)
-        self.print_mask(printer)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        indices, properties = cls.parse_place(parser)
-        parser.parse_punctuation(",")
-        return cls.create(operands=[parser.parse_operand(), *indices, *cls.parse_mask(parser)], properties=properties)
-
-
-@irdl_op_definition
-class PrefetchResultOp(ResultAccessOp):
-    """A hint that the element will be updated soon. It never faults, wherever it points."""
-
-    name = "loops.prefetch_result"
-    LEADING: ClassVar[int] = 0
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        indices, properties = cls.parse_place(parser)
-        return cls.create(operands=indices, properties=properties)
-
-
-PREFETCHES = scalars.PrefetchOp | PrefetchResultOp
 
 
 @irdl_op_definition
@@ -384,23 +360,12 @@ class GroupOp(KernelOp):
     offsets = result_def(TensorType)
     order = result_def(TensorType)
     mode = prop_def(StringAttr)
+    assembly_format = untyped("custom<Bare>($mode) $keys attr-dict `:` type($offsets) `,` type($order)")
 
     def verify_(self) -> None:
         keys, offsets, order = (type_of(value) for value in (self.keys, self.offsets, self.order))
         require(keys.rank == offsets.rank == 1 and order.shape == keys.shape, "a group sorts one row of keys")
         require(self.mode.data in scalars.RAISING_MODES, "a group must check its keys")
 
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.mode.data} ")
-        printer.print_ssa_value(self.keys)
-        syntax.print_result_types(printer, self)
 
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        mode, keys = StringAttr(parser.parse_identifier()), parser.parse_operand()
-        return cls.create(operands=[keys], result_types=syntax.parse_result_types(parser), properties={"mode": mode})
-
-
-Loops = Dialect(
-    "loops", [NestOp, ForOp, FoldOp, ScanOp, WhileOp, YieldOp, UpdateOp, PrefetchResultOp, GroupOp, *scalars.OPS]
-)
+Loops = Dialect("loops", [NestOp, ForOp, FoldOp, ScanOp, WhileOp, YieldOp, UpdateOp, GroupOp, *scalars.OPS])

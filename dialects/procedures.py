@@ -2,7 +2,7 @@
 
     %shifted = loops.procedure (%x) : !tensor.of<f32[N, M], cpu> {
       loops.for %i < N {
-        %first = loops.load 0[%i, 0]
+        %first = loops.load 0[%i, 0] : f32
         loops.store set 0[%i, 1], %first
       }
     }
@@ -16,18 +16,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import IntAttr, StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, prop_def, region_def, result_def, traits_def, var_operand_def, var_result_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
 from kcompile.dialects import syntax
-from kcompile.dialects.loops import ForOp, KernelOp
+from kcompile.dialects.loops import ForOp, KernelOp, ResultAccessOp
 from kcompile.dialects.primitives import COMBINERS
-from kcompile.dialects.scalars import AccessOp
-from kcompile.dialects.syntax import SizesAttr, require
+from kcompile.dialects.syntax import require
 from kcompile.dialects.types import TensorType, dtype_of, is_scalar, type_of
 
 
@@ -42,11 +41,6 @@ class ProcedureOp(KernelOp):
     @property
     def inits(self) -> Sequence[SSAValue]:
         return self.operands
-
-    @property
-    def combiners(self) -> Sequence[StringAttr]:
-        """As a nest has them. Here each store names its own."""
-        return [StringAttr("set")] * len(self.results)
 
     @property
     def loop(self) -> ForOp:
@@ -72,28 +66,15 @@ class ProcedureOp(KernelOp):
         return cls.create(operands=starts, result_types=types, attributes=attributes, regions=[body])
 
 
-class _ResultAccessOp(AccessOp):
-    """Touches an element of the procedure's result number `target`, where the mask holds."""
-
-    target = prop_def(IntAttr)
-
+class _ResultAccessOp(ResultAccessOp):
     @property
-    def accessed(self) -> TensorType:
+    def kernel(self) -> KernelOp:
         op: Operation | None = self
         while op is not None and not isinstance(op, ProcedureOp):
             op = op.parent_op()
         require(op and op.loop.is_ancestor(self), "a load or a store must stand in the loop of a procedure")
         assert op is not None
-        require(0 <= self.target.data < len(op.results), f"the procedure has no result {self.target.data}")
-        return type_of(op.results[self.target.data])
-
-    def print_place(self, printer: Printer) -> None:
-        printer.print_string(f" {self.target.data}")
-        syntax.print_sizes(printer, self.sizes, self.indices)
-
-    @staticmethod
-    def parse_place(parser: Parser, indices: list[SSAValue]) -> dict[str, IntAttr | SizesAttr]:
-        return {"target": IntAttr(parser.parse_integer()), "at": SizesAttr(syntax.parse_sizes(parser, indices))}
+        return op
 
 
 @irdl_op_definition
@@ -106,27 +87,11 @@ class LoadOp(_ResultAccessOp):
         super().verify_()
         require(self.result.type == self.accessed.dtype.scalar_type, "a load gives its result's dtype")
 
-    def print(self, printer: Printer) -> None:
-        self.print_place(printer)
-        self.print_mask(printer)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        indices: list[SSAValue] = []
-        place = cls.parse_place(parser, indices)
-        operands = [*indices, *cls.parse_mask(parser)]
-        return cls.create(operands=operands, result_types=syntax.parse_result_types(parser), properties=place)
-
 
 @irdl_op_definition
 class StoreOp(_ResultAccessOp):
     name = "loops.store"
     combiner = prop_def(StringAttr)
-
-    @property
-    def value(self) -> SSAValue:
-        return self.operands[0]
 
     def verify_(self) -> None:
         super().verify_()
@@ -136,17 +101,11 @@ class StoreOp(_ResultAccessOp):
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.combiner.data}")
-        self.print_place(printer)
-        printer.print_string(", ")
-        printer.print_ssa_value(self.value)
-        self.print_mask(printer)
+        super().print(printer)
 
     @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        indices: list[SSAValue] = []
-        properties = {"combiner": StringAttr(parser.parse_identifier()), **cls.parse_place(parser, indices)}
-        parser.parse_punctuation(",")
-        return cls.create(operands=[parser.parse_operand(), *indices, *cls.parse_mask(parser)], properties=properties)
+    def parse(cls, parser: Parser, **properties: Attribute) -> Self:
+        return super().parse(parser, combiner=StringAttr(parser.parse_identifier()))
 
 
 OPS = [ProcedureOp, LoadOp, StoreOp]

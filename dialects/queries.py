@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
 
-from kcompile.dialects import loops, scalars
+from kcompile.dialects import loops, scalars, schedule
 from kcompile.dialects.literals import ArgumentsAttr
 from kcompile.dialects.sizes import Expr, Size
 from kcompile.dialects.syntax import SizesAttr
 from kcompile.dialects.types import TensorType
+
+_OpT = TypeVar("_OpT", bound=Operation)
 
 
 def captured(op: Operation) -> list[SSAValue]:
@@ -35,18 +38,20 @@ def sizes_in(op: Operation) -> Iterator[Size]:
         for attribute in (*inner.properties.values(), *inner.attributes.values()):
             if isinstance(attribute, SizesAttr):
                 yield from attribute.data
+            elif isinstance(attribute, schedule.ATTRIBUTES[schedule.KernelPlan]):
+                yield attribute.data.threads
             elif isinstance(attribute, ArgumentsAttr):
                 yield from (leaf for leaf in attribute.data.leaves() if isinstance(leaf, Expr))
 
 
-def nests_in(op: Operation) -> list[loops.NestOp]:
-    """Every nest inside `op`, in program order."""
+def outermost(op: Operation, kind: type[_OpT]) -> list[_OpT]:
+    """The kernels or launches of this kind inside `op`, in program order. It looks into no kernel."""
     found = []
     for inner in (inner for region in op.regions for inner in region.block.ops):
-        if isinstance(inner, loops.NestOp):
+        if isinstance(inner, kind):
             found.append(inner)
         elif not isinstance(inner, loops.KernelOp):
-            found += nests_in(inner)
+            found += outermost(inner, kind)
     return found
 
 

@@ -7,12 +7,22 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import IndexType, StringAttr
-from xdsl.ir import SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    AnyAttr,
+    IRDLOperation,
+    VarConstraint,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kcompile.dialects import primitives, sizes, syntax
+from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import NumberAttr, SizesAttr, require
 from kcompile.dialects.types import INDEX, DType, TensorType, dtype_of, is_scalar, type_of
@@ -23,6 +33,8 @@ ERRORS = ("bounds", "value", "assertion", "linalg")
 """The kinds of error that a check can raise."""
 
 _BOOL, _I64 = DType.BOOL.scalar_type, DType.I64.scalar_type
+SAME = VarConstraint("T", AnyAttr())
+"""For an operand and a result of one type."""
 
 
 def slots(expressions: Iterable[Size]) -> set[int]:
@@ -61,14 +73,20 @@ class IndexedOp(IRDLOperation):
             "a coordinate may use only loop variables and results of loops.bound",
         )
 
-    def print_mask(self, printer: Printer) -> None:
+    def print_ending(self, printer: Printer) -> None:
+        """The mask, and the op's plan."""
         if self.mask is not None:
             printer.print_string(" if ")
             printer.print_ssa_value(self.mask)
+        printer.print_op_attributes(self.attributes)
 
-    @staticmethod
-    def parse_mask(parser: Parser) -> list[SSAValue]:
-        return [parser.parse_operand()] if parser.parse_optional_keyword("if") else []
+    @classmethod
+    def parse_ending(
+        cls, parser: Parser, operands: Sequence[SSAValue], types: Sequence[Attribute], **properties: Attribute
+    ) -> Self:
+        operands = [*operands, parser.parse_operand()] if parser.parse_optional_keyword("if") else operands
+        attributes = parser.parse_optional_attr_dict()
+        return cls.create(operands=operands, result_types=types, properties=properties, attributes=attributes)
 
 
 class AccessOp(IndexedOp):
@@ -99,19 +117,17 @@ class AccessOp(IndexedOp):
         printer.print_string(" ")
         printer.print_ssa_value(self.operands[0])
         syntax.print_sizes(printer, self.sizes, self.indices)
-        self.print_mask(printer)
+        self.print_ending(printer)
 
     @classmethod
-    def parse_access(cls, parser: Parser, gives_value: bool) -> Self:
+    def parse(cls, parser: Parser) -> Self:
         tensor = parser.parse_operand()
         if not isinstance(tensor.type, TensorType) or not tensor.type.dtype.is_computable:
             parser.raise_error("expected a tensor of a dtype that kernels compute on")
         indices: list[SSAValue] = []
         at = SizesAttr(syntax.parse_sizes(parser, indices))
-        types = [dtype_of(tensor).scalar_type] if gives_value else []
-        return cls.create(
-            operands=[tensor, *indices, *cls.parse_mask(parser)], result_types=types, properties={"at": at}
-        )
+        types = [dtype_of(tensor).scalar_type] if cls.get_irdl_definition().results else []
+        return cls.parse_ending(parser, [tensor, *indices], types, at=at)
 
 
 @irdl_op_definition
@@ -121,28 +137,13 @@ class ReadOp(AccessOp):
     name = "loops.read"
     result = result_def()
 
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.parse_access(parser, gives_value=True)
-
-
-@irdl_op_definition
-class PrefetchOp(AccessOp):
-    """A hint that this element will be read soon. It never faults, wherever it points."""
-
-    name = "loops.prefetch"
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.parse_access(parser, gives_value=False)
-
 
 @irdl_op_definition
 class BoundOp(IndexedOp):
     """Makes an integer into an index below a size. Where the mask is false it gives 0 and checks nothing.
 
     raise: anything else is a BoundsError.     wrap: the same, but -1 is the last element.
-    clamp: the nearest index.                  given: the compiler made the value, and it is in range.
+    clamp: the nearest index.                  given: in range as the compiler made it; see `trust`.
     """
 
     name = "loops.bound"
@@ -162,14 +163,13 @@ class BoundOp(IndexedOp):
         printer.print_string(f" {self.mode.data} ")
         printer.print_ssa_value(self.operands[0])
         printer.print_string(f" < {sizes.spell(self.size)}")
-        self.print_mask(printer)
+        self.print_ending(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         mode, value = StringAttr(parser.parse_identifier()), parser.parse_operand()
         parser.parse_punctuation("<")
-        properties = {"mode": mode, "at": SizesAttr((syntax.parse_size(parser),))}
-        return cls.create(operands=[value, *cls.parse_mask(parser)], result_types=[INDEX], properties=properties)
+        return cls.parse_ending(parser, [value], [INDEX], mode=mode, at=SizesAttr((syntax.parse_size(parser),)))
 
 
 class _ExpressionOp(IndexedOp):
@@ -204,32 +204,25 @@ class NonNegativeOp(_ExpressionOp):
 
 
 @irdl_op_definition
-class ConstantOp(IRDLOperation):
+class ConstantOp(FormattedOp):
     name = "loops.constant"
     result = result_def()
     value = prop_def(NumberAttr)
+    assembly_format = "custom<Bare>($value) attr-dict `:` type($result)"
 
     def verify_(self) -> None:
         require(is_scalar(self.result.type), "a constant must be a scalar")
 
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {syntax.spell_number(self.value.data)}")
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        value = NumberAttr(syntax.parse_number(parser))
-        return cls.create(result_types=syntax.parse_result_types(parser), properties={"value": value})
-
 
 @irdl_op_definition
-class ApplyOp(IRDLOperation):
+class ApplyOp(FormattedOp):
     """One of `primitives.PRIMITIVES`."""
 
     name = "loops.apply"
     arguments = var_operand_def()
     result = result_def()
     function = prop_def(StringAttr)
+    assembly_format = untyped("custom<Bare>($function) `(` $arguments `)` attr-dict `:` type($result)")
 
     def verify_(self) -> None:
         require(all(is_scalar(value.type) for value in (*self.operands, self.result)), "a function takes scalars")
@@ -237,84 +230,25 @@ class ApplyOp(IRDLOperation):
         complaint = primitives.complaint(self.function.data, dtypes, dtype_of(self.result))
         require(complaint is None, complaint or "")
 
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.function.data}")
-        syntax.print_operands(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        function, operands = StringAttr(parser.parse_identifier()), syntax.parse_operands(parser)
-        types = syntax.parse_result_types(parser)
-        return cls.create(operands=operands, result_types=types, properties={"function": function})
-
 
 @irdl_op_definition
-class CheckOp(IRDLOperation):
+class CheckOp(FormattedOp):
     """Passes `value` on, and raises `error` unless `holds`. In the message, `{0}` and `{1}` show two integers."""
 
     name = "loops.check"
-    value = operand_def()
+    value = operand_def(SAME)
     holds = operand_def(_BOOL)
     first = operand_def(_I64)
     second = operand_def(_I64)
-    result = result_def()
+    result = result_def(SAME)
     error = prop_def(StringAttr)
     message = prop_def(StringAttr)
+    assembly_format = untyped(
+        "$value `,` $holds `else` custom<Bare>($error) $message `(` $first `,` $second `)` attr-dict"
+    )
 
     def verify_(self) -> None:
         require(self.error.data in ERRORS, f"unknown error '{self.error.data}'")
 
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands[:2])
-        printer.print_string(f" else {self.error.data} ")
-        printer.print_string_literal(self.message.data)
-        syntax.print_operands(printer, self.operands[2:])
 
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        operands = syntax.parse_values(parser)
-        parser.parse_keyword("else")
-        properties = {"error": StringAttr(parser.parse_identifier()), "message": StringAttr(parser.parse_str_literal())}
-        operands += syntax.parse_operands(parser)
-        return cls.create(operands=operands, result_types=[value.type for value in operands[:1]], properties=properties)
-
-
-@irdl_op_definition
-class KeepOp(IRDLOperation):
-    """Remembers this iteration's value, so that a later loop of the same extent need not compute it again."""
-
-    name = "loops.keep"
-    value = operand_def()
-    row = prop_def(StringAttr)
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        printer.print_string(f" in {self.row.data}")
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        value = parser.parse_operand()
-        parser.parse_keyword("in")
-        return cls.create(operands=[value], properties={"row": StringAttr(parser.parse_identifier())})
-
-
-@irdl_op_definition
-class RecallOp(IRDLOperation):
-    """What `loops.keep` put in this row at the same iteration of an earlier loop."""
-
-    name = "loops.recall"
-    result = result_def()
-    row = prop_def(StringAttr)
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.row.data}")
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        row = StringAttr(parser.parse_identifier())
-        return cls.create(result_types=syntax.parse_result_types(parser), properties={"row": row})
-
-
-OPS = (ReadOp, PrefetchOp, BoundOp, IndexOp, NonNegativeOp, ConstantOp, ApplyOp, CheckOp, KeepOp, RecallOp)
+OPS = (ReadOp, BoundOp, IndexOp, NonNegativeOp, ConstantOp, ApplyOp, CheckOp)

@@ -16,12 +16,13 @@ from typing import ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Attribute, Dialect, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kcompile.dialects import sizes, syntax
 from kcompile.dialects.accesses import Access, Variables, may_match, parse_access, verify_computable
+from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.primitives import COMBINERS, INTEGERS
 from kcompile.dialects.scalars import BOUND_MODES
 from kcompile.dialects.sizes import Size
@@ -189,6 +190,7 @@ class NonzeroOp(UnaryOp):
 
     name = "scatter.nonzero"
     mask = operand_def(TensorType)
+    assembly_format = untyped("$mask attr-dict `:` type($result)")
 
     def verify_(self) -> None:
         super().verify_()
@@ -197,12 +199,13 @@ class NonzeroOp(UnaryOp):
 
 
 @irdl_op_definition
-class SparseOp(IRDLOperation):
+class SparseOp(FormattedOp):
     """A sparse tensor from its values, and then its COO indices, or its pointers and plain indices. It checks none."""
 
     name = "scatter.sparse"
     parts = var_operand_def(TensorType)
     result = result_def(TensorType)
+    assembly_format = untyped("$parts attr-dict `:` type($result)")
 
     @classmethod
     def of(cls, parts: Sequence[SSAValue], type: Attribute) -> Self:
@@ -217,14 +220,6 @@ class SparseOp(IRDLOperation):
         require(parts[0].dtype is type.dtype, "a sparse tensor has the dtype of its values")
         require(all(part.device == type.device for part in parts), "a sparse tensor is on the device of its parts")
 
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(syntax.parse_values(parser), parse_type(parser))
-
 
 @irdl_op_definition
 class SpmmOp(TensorOp):
@@ -234,6 +229,7 @@ class SpmmOp(TensorOp):
     matrix = operand_def(TensorType)
     dense = operand_def(TensorType)
     combiner = prop_def(StringAttr)
+    assembly_format = untyped("custom<Bare>($combiner) $matrix `,` $dense attr-dict `:` type($result)")
 
     @classmethod
     def of(cls, combiner: str, matrix: SSAValue, dense: SSAValue, type: Attribute) -> Self:
@@ -248,17 +244,6 @@ class SpmmOp(TensorOp):
         require(self.combiner.data in known, f"{matrix.layout} has no product that combines by {self.combiner.data}")
         ends = (*matrix.shape, *dense.shape[1:]), (*self.type.shape[:1], *dense.shape[:1], *self.type.shape[1:])
         require(matrix.rank == dense.rank == 2 and may_match(*ends), "the sizes do not multiply")
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.combiner.data}")
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        combiner, matrix = parser.parse_identifier(), parser.parse_operand()
-        parser.parse_punctuation(",")
-        return cls.of(combiner, matrix, parser.parse_operand(), parse_type(parser))
 
 
 Scatter = Dialect("scatter", [GatherOp, UpdateOp, NonzeroOp, SparseOp, SpmmOp])

@@ -492,3 +492,7 @@ def spell(size: Size, name: Callable[[Atom], str] = str) -> str:
         sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
         text += sign + " * ".join(parts)
     return text
+
+
+FUNCTIONS: dict[str, Any] = {"div": lambda a, b: a // (b or 1), "mod": lambda a, b: a % (b or 1)}
+"""Those for evaluating what `spell` gives. A divisor is 0 only around a loop that does not run."""

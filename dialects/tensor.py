@@ -18,7 +18,6 @@ from typing import Self
 from xdsl.dialects.builtin import IntAttr, StringAttr
 from xdsl.ir import Attribute, Block, Dialect, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -34,6 +33,7 @@ from xdsl.traits import IsTerminator
 
 from kcompile.dialects import scalars, sizes, syntax
 from kcompile.dialects.accesses import Access, Variables, may_equal, may_match, parse_access, verify_computable
+from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.primitives import COMBINERS
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import Number, NumberAttr, SizesAttr, require
@@ -42,7 +42,7 @@ from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
 SCALAR_OPS = (scalars.ApplyOp, scalars.ConstantOp, scalars.IndexOp, scalars.NonNegativeOp, scalars.CheckOp)
 
 
-class TensorOp(IRDLOperation):
+class TensorOp(FormattedOp):
     """An op of this dialect or of `scatter`: it gives one tensor."""
 
     result = result_def(TensorType)
@@ -65,37 +65,18 @@ class UnaryOp(TensorOp):
     def of(cls, operand: SSAValue, type: Attribute) -> Self:
         return cls.create(operands=[operand], result_types=[type])
 
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(parser.parse_operand(), parse_type(parser))
-
 
 def parse_type(parser: Parser) -> Attribute:
     parser.parse_punctuation(":")
     return parser.parse_type()
 
 
-def _parse_dimension(parser: Parser) -> int:
-    parser.parse_keyword("along")
-    return parser.parse_integer()
-
-
 @irdl_op_definition
-class YieldOp(IRDLOperation):
+class YieldOp(FormattedOp):
     name = "tensor.yield"
     value = operand_def()
     traits = traits_def(IsTerminator())
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.create(operands=[parser.parse_operand()])
+    assembly_format = untyped("$value attr-dict")
 
 
 @irdl_op_definition
@@ -148,6 +129,7 @@ class IotaOp(TensorOp):
 
     name = "tensor.iota"
     dimension = prop_def(IntAttr)
+    assembly_format = "`along` custom<Bare>($dimension) attr-dict `:` type($result)"
 
     @classmethod
     def of(cls, dimension: int, type: Attribute) -> Self:
@@ -156,14 +138,6 @@ class IotaOp(TensorOp):
     def verify_(self) -> None:
         require(self.type.dtype is DType.I64, "coordinates are i64")
         require(0 <= self.dimension.data < self.type.rank, f"there is no dimension {self.dimension.data}")
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" along {self.dimension.data}")
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(_parse_dimension(parser), parse_type(parser))
 
 
 @irdl_op_definition
@@ -216,6 +190,7 @@ class ReshapeOp(UnaryOp):
 
     name = "tensor.reshape"
     source = operand_def(TensorType)
+    assembly_format = untyped("$source attr-dict `:` type($result)")
 
     def verify_(self) -> None:
         super().verify_()
@@ -228,6 +203,7 @@ class ConcatOp(TensorOp):
     name = "tensor.concat"
     pieces = var_operand_def(TensorType)
     dimension = prop_def(IntAttr)
+    assembly_format = untyped("$pieces `along` custom<Bare>($dimension) attr-dict `:` type($result)")
 
     @classmethod
     def of(cls, pieces: Sequence[SSAValue], dimension: int, type: Attribute) -> Self:
@@ -243,15 +219,6 @@ class ConcatOp(TensorOp):
         agree = all(len(each) == len(shape) and may_match(each[:along] + each[along + 1 :], others) for each in shapes)
         require(agree, "the pieces must have the result's sizes in every other dimension")
         require(may_equal(sum(each[along] for each in shapes), shape[along]), "the pieces must fill the result")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        printer.print_string(f" along {self.dimension.data}")
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(syntax.parse_values(parser), _parse_dimension(parser), parse_type(parser))
 
 
 @irdl_op_definition
@@ -313,6 +280,7 @@ class ReduceOp(TensorOp):
     source = operand_def(TensorType)
     combiner = prop_def(StringAttr)
     over = prop_def(SizesAttr)
+    assembly_format = untyped("custom<Bare>($combiner) $source `over` custom<Bare>($over) attr-dict `:` type($result)")
 
     @classmethod
     def of(cls, combiner: str, source: SSAValue, dimensions: Sequence[Size], type: Attribute) -> Self:
@@ -333,19 +301,6 @@ class ReduceOp(TensorOp):
         fits = may_match(self.type.shape, kept) or may_match(self.type.shape, dropped)
         require(fits, f"the result must have sizes {dropped} or {kept}")
 
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.combiner.data}")
-        syntax.print_values(printer, self.operands)
-        printer.print_string(" over ")
-        syntax.print_sizes(printer, self.over.data)
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        combiner, source = parser.parse_identifier(), parser.parse_operand()
-        parser.parse_keyword("over")
-        return cls.of(combiner, source, syntax.parse_sizes(parser), parse_type(parser))
-
 
 @irdl_op_definition
 class ScanOp(TensorOp):
@@ -355,6 +310,9 @@ class ScanOp(TensorOp):
     source = operand_def(TensorType)
     combiner = prop_def(StringAttr)
     dimension = prop_def(IntAttr)
+    assembly_format = untyped(
+        "custom<Bare>($combiner) $source `along` custom<Bare>($dimension) attr-dict `:` type($result)"
+    )
 
     @classmethod
     def of(cls, combiner: str, source: SSAValue, dimension: int, type: Attribute) -> Self:
@@ -366,16 +324,6 @@ class ScanOp(TensorOp):
         require(self.combiner.data in COMBINERS, f"unknown combiner '{self.combiner.data}'")
         require(0 <= self.dimension.data < self.type.rank, f"there is no dimension {self.dimension.data}")
         require(may_match(type_of(self.source).shape, self.type.shape), "a scan keeps the sizes")
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.combiner.data}")
-        syntax.print_values(printer, self.operands)
-        printer.print_string(f" along {self.dimension.data}")
-        syntax.print_result_types(printer, self)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        return cls.of(parser.parse_identifier(), parser.parse_operand(), _parse_dimension(parser), parse_type(parser))
 
 
 Tensor = Dialect(

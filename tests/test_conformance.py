@@ -1,12 +1,24 @@
-"""A seeded slice of `make conformance`."""
+"""A seeded slice of `make conformance`: no op may do worse than docs/ops.md says."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 SLICE = 24
 PARTS = 4
+PAGE = (Path(__file__).parent.parent / "docs" / "ops.md").read_text()
+
+
+def promised(name):
+    """The status under which the manual lists the op."""
+    for heading, status in (("Generated code", "generated"), ("Library calls", "library")):
+        (section,) = re.findall(rf"^## {heading}$(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL)
+        if f"`{name}`" in section:
+            return status
+    return "refused"
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -17,7 +29,6 @@ def test_opinfo_samples(part):
     ops = conformance.ops(torch.float32)
     names = random.Random(0).sample(sorted(ops), SLICE)[part::PARTS]
     verdicts = {name: conformance.judge(ops[name], torch.float32, samples=2) for name in names}
-    assert any(verdicts.values())
-    assert not {
-        name: verdict for name, verdict in verdicts.items() if verdict and verdict.status in ("wrong", "crashed")
-    }
+    rank = conformance.STATUSES.index
+    assert any(verdict and promised(name) == "generated" for name, verdict in verdicts.items())
+    assert not {name: found for name, found in verdicts.items() if found and rank(found.status) > rank(promised(name))}

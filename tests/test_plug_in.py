@@ -1,4 +1,4 @@
-"""The backend in examples/python_backend, found through its entry point, under the shared differential tests."""
+"""The backend in examples/python_backend, found through its entry point, and the copy of it that was released."""
 
 import os
 import subprocess
@@ -37,10 +37,32 @@ def gather(x, index):
     return x[index] * 2
 
 
-def test_the_shared_tests_pass():
+def test_the_released_plug_in_passes_the_shared_tests(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "released"), prepend=os.pathsep)
     command = [sys.executable, "-m", "pytest", "-q", "--targets=python", "-k", "python", *SHARED_TESTS]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+def test_a_plug_in_sees_no_schedule():
+    arguments = torch.randn(500_000), torch.randint(9, (500_000,))
+    assert "#schedule." in kcompile.emit(kcompile.compile(gather, target="cpu"), "host", *arguments)
+    assert "#schedule." not in kcompile.emit(kcompile.compile(gather, target="python"), "host", *arguments)
+
+
+def test_its_costs_decide_what_is_fused():
+    import kcompile_python
+
+    class FreeLaunches(kcompile_python.PythonBackend):
+        def costs(self):
+            return backend.Costs(launch=0, cached_byte=0, streamed_byte=0)
+
+    def outer(x):
+        return x[:, None] * x.exp()
+
+    kcompile.register_backend("free launches", FreeLaunches)
+    compiled = [check(outer, torch.randn(6), target=target) for target in ("python", "free launches")]
+    assert [len(kcompile.explain(each, torch.randn(6)).kernels) for each in compiled] == [1, 2]
 
 
 def test_its_own_stage_can_be_emitted():

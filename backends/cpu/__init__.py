@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from xdsl.passes import ModulePass
 
-from kcompile.backend import Backend, Code, Kernel
+from kcompile.backend import Backend, Code, Costs, Kernel
+from kcompile.backends.cpu import tuning
 from kcompile.backends.cpu.code import CpuCode
-from kcompile.backends.cpu.schedule import ScheduleCpu
+from kcompile.backends.cpu.schedule import PASSES
 from kcompile.backends.cpu.schedule.grouping import GroupScatters
 
 
@@ -16,15 +17,18 @@ class CpuBackend(Backend):
     device_type = tensor_device_type = "cpu"
     stages = ("llvm", "asm")
 
+    def costs(self) -> Costs:
+        return tuning.costs()
+
     def before_fusion(self) -> Sequence[ModulePass]:
         return [GroupScatters()]
 
     def schedule(self) -> Sequence[ModulePass]:
-        return [ScheduleCpu()]
+        return [step() for step in PASSES]
 
     def generate(self, kernels: Sequence[Kernel]) -> Code:
         return CpuCode(kernels)
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:
-        return [GroupScatters, ScheduleCpu]
+        return [GroupScatters, *PASSES]

@@ -11,25 +11,20 @@ from typing import Any
 import torch
 
 from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
-from kcompile.backends.cpu import machine, marks, memory
-from kcompile.backends.cpu.emit import frame, nests, procedures, sorting
+from kcompile.backends.cpu import machine, memory
+from kcompile.backends.cpu.emit import frame, nests, sorting
 from kcompile.backends.llvm.function import Module
-from kcompile.dialects import loops, sizes
-from kcompile.dialects.procedures import ProcedureOp
-from kcompile.dialects.sizes import Size
+from kcompile.dialects import sizes
+from kcompile.dialects.schedule import KernelPlan, Sort
 from kcompile.dialects.types import dtype_of
 
-# For each kind of kernel: what emits it, and what gives its scratch bytes for each thread and the threads without any.
-_KINDS: dict[type, tuple[Any, Callable[[Any], tuple[Size, int]]]] = {
-    loops.NestOp: (nests.NestEmitter, nests.scratch),
-    ProcedureOp: (procedures.ProcedureEmitter, procedures.scratch),
-    loops.GroupOp: (sorting.GroupEmitter, sorting.scratch),
-}
-# Letting go of the GIL, and getting it back, can cost more than a brief kernel.
-_ENTRY = {
-    True: ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p),
-    False: ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p),
-}
+# By whether a kernel is brief, and so keeps Python's lock.
+_ENTRY = {False: ctypes.CFUNCTYPE, True: ctypes.PYFUNCTYPE}
+
+
+def _kind(kernel: Kernel) -> Any:
+    """The module that can `emit` the kernel, and knows its `scratch` memory."""
+    return sorting if KernelPlan.of(kernel.op).sort is Sort.COUNTING else nests
 
 
 class CpuCode(Code):
@@ -41,17 +36,17 @@ class CpuCode(Code):
     def llvm(self) -> str:
         module = Module(self.processor.features)
         for kernel in self.kernels:
-            emitter = _KINDS[type(kernel.op)][0](module, kernel, self.processor)
-            emitter.emit_kernel()
-            emitter.close()
+            function = frame.Frame(module, kernel, self.processor)
+            _kind(kernel).emit(function)
+            function.close()
         return str(module)
 
     def text(self, stage: str) -> str:
         return self.llvm if stage == "llvm" else machine.assembly(self.llvm, self.processor)
 
     def scratch_bytes(self, kernel: Kernel) -> int:
-        each, spared = _KINDS[type(kernel.op)][1](kernel.op)
-        most = sizes.estimate(marks.most_threads(kernel.op), kernel.hints) if frame.is_threaded(kernel) else 1
+        each, spared = _kind(kernel).scratch(kernel.op)
+        most = sizes.estimate(KernelPlan.of(kernel.op).threads, kernel.hints)
         return sizes.estimate(each, kernel.hints) * (max(min(most, torch.get_num_threads()), 1) - spared)
 
     def load(self, device: torch.device) -> Runner:
@@ -74,10 +69,10 @@ def _launcher(kernel: Kernel, library: Any) -> Callable[..., Failure]:
     numbers = [f"v{number}" for number in range(len(kernel.numbers))]
     symbols: dict[sizes.Atom, str] = {symbol: f"n{number}" for number, symbol in enumerate(kernel.symbols)}
     formats = "".join("d" if dtype_of(number).is_float else "q" for number in kernel.numbers)
-    each, spared = _KINDS[type(kernel.op)][1](kernel.op)
+    each, spared = _kind(kernel).scratch(kernel.op)
     lines, threads, scratch = [], "1", "0"
     if frame.is_threaded(kernel):
-        most = sizes.spell(marks.most_threads(kernel.op), symbols.__getitem__)
+        most = sizes.spell(KernelPlan.of(kernel.op).threads, symbols.__getitem__)
         lines, threads = [f"threads = max(min(get_num_threads(), {most}), 1)"], "threads"
     if each != 0 and (threads != "1" or not spared):
         size = f"({sizes.spell(each, symbols.__getitem__)}) * ({threads} - {spared})"
@@ -93,8 +88,7 @@ def _launcher(kernel: Kernel, library: Any) -> Callable[..., Failure]:
         "if site: return faults[site - 1](*unpack(block))",
     ]
     namespace = {
-        "div": lambda a, b: a // (b or 1),
-        "mod": lambda a, b: a % (b or 1),
+        **sizes.FUNCTIONS,
         "get_num_threads": torch.get_num_threads,
         "empty": memory.allocator(None),
         "uint8": torch.uint8,
@@ -103,7 +97,7 @@ def _launcher(kernel: Kernel, library: Any) -> Callable[..., Failure]:
         "profiler": torch.autograd.profiler,
         "record_function": torch.profiler.record_function,
         "name": kernel.name,
-        "entry": _ENTRY[marks.is_long(kernel.op)](library[kernel.name]),
+        "entry": _ENTRY[KernelPlan.of(kernel.op).brief](ctypes.c_int64, ctypes.c_char_p)(library[kernel.name]),
         "faults": kernel.faults(),
         "library": library,
     }

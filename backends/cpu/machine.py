@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -29,6 +31,10 @@ class Processor:
     @property
     def vector_bytes(self) -> int:
         return 64 if self.has_masks else 32 if "avx2" in self.features else 16
+
+    @property
+    def lanes(self) -> int:
+        return self.vector_bytes // 4
 
     @property
     def has_masks(self) -> bool:
@@ -57,6 +63,18 @@ def host() -> Processor:
         features = frozenset()
     # A virtual machine may hide features that the processor's name implies, so the name only tunes.
     return Processor(llvm.get_process_triple(), "", features)
+
+
+@functools.cache
+def caches() -> dict[int, int]:
+    """The bytes of data that each level holds, as Linux reports them. No core can count on more than 32 MB."""
+    found = {1: 32 << 10, 2: 512 << 10, 3: 32 << 20}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
+            if kind != "Instruction" and (kilobytes := int(size.removesuffix("K"))):
+                found[int(level)] = min(kilobytes << 10, 32 << 20)
+    return found
 
 
 @functools.cache

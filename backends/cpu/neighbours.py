@@ -2,8 +2,29 @@
 
 from __future__ import annotations
 
-from kcompile.backends.cpu.emit.loads import LARGEST_TABLE, WIDEST_ROW
-from kcompile.dialects import loops, scalars
+from collections.abc import Callable
+
+from xdsl.ir import SSAValue
+
+from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects.sizes import Size, Slot
+
+LONGEST_STRIDE = 8  # Up to here, loading everything and picking lanes beats a gather.
+WIDEST_ROW = 16  # One vector of f32.
+LARGEST_TABLE = 8  # Choosing among more elements costs more than loading each lane's.
+
+
+def lane_step(
+    op: scalars.IndexedOp, size: Size, lane: SSAValue | None, varies: Callable[[SSAValue], bool]
+) -> int | None:
+    """How much one of the op's expressions grows with the variable `lane`, if by a constant."""
+    step: Size | None = 0
+    for position in scalars.slots([size]) if lane else ():
+        if op.indices[position] is lane:
+            step = sizes.slope(size, Slot(position))
+        elif varies(op.indices[position]):
+            return None
+    return step if isinstance(step, int) else None
 
 
 def distance(first: scalars.AccessOp, second: scalars.AccessOp) -> int | None:
@@ -29,6 +50,14 @@ def row_of(read: scalars.ReadOp) -> dict[scalars.ReadOp, int]:
                 row[other] = apart
     width = max(row.values()) - min(row.values()) + 1
     return row if width <= min(WIDEST_ROW, 4 * len(row)) else {read: 0}
+
+
+def add_to_rows(rows: list[dict[loops.UpdateOp, int]], op: loops.UpdateOp) -> None:
+    """Each row holds updates with their distances from its first. Only the last can grow, which keeps their order."""
+    if rows and (apart := distance(next(iter(rows[-1])), op)) is not None and 0 <= apart < WIDEST_ROW:
+        rows[-1][op] = apart
+    else:
+        rows.append({op: 0})
 
 
 def interleaved(op: loops.UpdateOp, others: list[loops.UpdateOp], step: int | None) -> list[loops.UpdateOp]:

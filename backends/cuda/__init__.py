@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from xdsl.passes import ModulePass
 
-from kcompile.backend import Backend, Code, Kernel
-from kcompile.backends.cuda import cupy_driver, mailboxes, ptx, statuses
+from kcompile.backend import Backend, Code, Costs, Kernel
+from kcompile.backends.cuda import cupy_driver, mailboxes, ptx, statuses, tuning
 from kcompile.backends.cuda.code import CudaCode
 from kcompile.backends.cuda.driver import Driver, DriverError
 from kcompile.backends.cuda.schedule import ScheduleCuda
@@ -27,6 +27,9 @@ class CudaBackend(Backend):
 
     def check_available(self) -> None:
         self.connect()
+
+    def costs(self) -> Costs:
+        return tuning.COSTS
 
     def before_buffers(self) -> Sequence[ModulePass]:
         return [ScheduleCuda(deterministic=torch.are_deterministic_algorithms_enabled())]

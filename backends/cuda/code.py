@@ -10,27 +10,28 @@ from pathlib import Path
 import torch
 
 from kcompile.backend import Code, Kernel, Runner
-from kcompile.backends.cuda import libdevice, ptx
-from kcompile.backends.cuda.attributes import KernelPlan, LoopPlan, Store
+from kcompile.backends.cuda import libdevice, ptx, tuning
 from kcompile.backends.cuda.driver import Driver
+from kcompile.backends.cuda.emit.accesses import GpuMemory
+from kcompile.backends.cuda.emit.copies import Copy, SymbolicIndices
 from kcompile.backends.cuda.emit.entry import Entry, Unit
-from kcompile.backends.cuda.emit.loops import NestEmitter
-from kcompile.backends.cuda.emit.procedures import ProcedureEmitter
+from kcompile.backends.cuda.emit.loops import GpuLoops
+from kcompile.backends.cuda.emit.stores import Stores
 from kcompile.backends.cuda.runner import CudaRunner, Entrance, Launchable, Sort
-from kcompile.dialects import loops, sizes
-from kcompile.dialects.procedures import ProcedureOp
+from kcompile.backends.llvm.emitter import Emitter
+from kcompile.dialects import loops, schedule, sizes
+from kcompile.dialects.schedule import KernelPlan, LoopPlan, ResultPlan, Store
 from kcompile.dialects.sizes import Atom, Size, Symbol
 from kcompile.dialects.types import type_of
 from kcompile.host.kernels import source_line
-
-_THREADS_ON_A_MULTIPROCESSOR = 2048
 
 
 class CudaCode(Code):
     def __init__(self, kernels: Sequence[Kernel], arch: str, connect: Callable[[], Driver], checks: str):
         self.kernels, self.connect, self.checks = kernels, connect, checks
         self.program = _Module(arch, libdevice.find())
-        self.entrances = {k: self.program.add(k, assumes=True) for k in kernels if not isinstance(k.op, loops.GroupOp)}
+        ours = (kernel for kernel in kernels if KernelPlan.of(kernel.op).sort is not schedule.Sort.LIBRARY)
+        self.entrances = {kernel: self.program.add(kernel, assumes=True) for kernel in ours}
 
     def text(self, stage: str) -> str:
         return ptx.with_header(str(self.program.unit), self.program.arch) if stage == "llvm" else self.program.ptx()
@@ -58,50 +59,39 @@ class _Module:
 
     def add(self, kernel: Kernel, assumes: bool) -> Entrance:
         """Without `assumes`, the kernel is right for any sizes and addresses: no vectors, no shared copies."""
-        nest, plan = kernel.op, KernelPlan.of(kernel.op)
-        assert isinstance(nest, loops.NestOp | ProcedureOp)
+        plan = KernelPlan.of(kernel.op)
         if not assumes:
-            stores: list[Store] = [Store.ATOMIC if store is Store.SHARED else store for store in plan.stores]
-            plan = replace(plan, stores=stores, copies={}, multiples={})
-        entry = Entry(self.unit, kernel, plan.threads, plan.multiples if assumes else None)
-        emitter = ProcedureEmitter if isinstance(nest, ProcedureOp) else NestEmitter
-        emitter(entry, nest, plan, vectors=assumes).emit()
+            results = (ResultPlan(Store.ATOMIC, runs=r.runs) if r.store is Store.SHARED else r for r in plan.results)
+            plan = replace(plan, results=tuple(results), multiples=())
+        entry = Entry(self.unit, kernel, plan.block, {m.symbol: m.factor for m in plan.multiples} if assumes else None)
+        indices, stores = SymbolicIndices(entry), Stores(entry, plan)
+        emitter = Emitter(entry.code, entry, indices, GpuMemory(indices, stores), GpuLoops(indices, assumes))
+        emitter.block(kernel.op.regions[0].block, [Copy(dict(entry.numbers), team=entry.code.team(plan.block))])
+        entry.locate(kernel.op)
+        stores.finish()
         entry.finish()
+        rounds = max((result.rounds for result in plan.results), default=1)
+        grids = [(op.extent, LoopPlan.of(op)) for op in kernel.op.regions[0].ops if isinstance(op, loops.ForOp)]
+        steps = [(extent, plan.block // loop.team * (loop.lanes if assumes else 1) * rounds) for extent, loop in grids]
         pointers = list(entry.pointers.values())
         return Entrance(
             entry.name,
             self.ptx,
-            plan.threads,
-            _evaluator(_blocks(nest, plan, assumes), kernel),
+            plan.block,
+            _evaluator([sizes.ceil_divide(*pair) for pair in steps], kernel),
             _evaluator(_violations(kernel, plan), kernel),
             [(pointers.index(pointer), size) for pointer, size in entry.alignments.items()],
-            _blocks_on_a_multiprocessor(plan),
+            tuning.RESIDENT_THREADS // plan.block * (1 if rounds > 1 else tuning.WAVES),
         )
-
-
-def _blocks(nest: loops.NestOp | ProcedureOp, plan: KernelPlan, vectors: bool) -> list[Size]:
-    """How many blocks each outermost loop can use. Those that end with atomics of their own get more to do first."""
-    rounds = max(
-        [4 * (Store.TOTAL in plan.stores), *(4 + 4 * size // plan.threads for size in plan.copies.values()), 1]
-    )
-    roots = [(op.extent, LoopPlan.of(op)) for op in nest.body.block.ops if isinstance(op, loops.ForOp)]
-    return [
-        sizes.ceil_divide(extent, plan.threads // loop.team * (loop.vector if vectors else 1) * rounds)
-        for extent, loop in roots
-    ]
-
-
-def _blocks_on_a_multiprocessor(plan: KernelPlan) -> int:
-    """Several times what fits at once, so that the last blocks to finish leave little of the GPU idle."""
-    resident = _THREADS_ON_A_MULTIPROCESSOR // plan.threads
-    return resident if plan.copies or Store.TOTAL in plan.stores else 8 * resident
 
 
 def _violations(kernel: Kernel, plan: KernelPlan) -> list[Size]:
     """Expressions that are all 0 where the plan's assumptions about sizes hold."""
-    remainders = [Symbol(name) % factor for name, factor in plan.multiples.items()]
-    buffers = kernel.launch.buffers
-    return remainders + [sizes.maximum(type_of(buffers[k]).numel - size, 0) for k, size in plan.copies.items()]
+    remainders = [Symbol(multiple.symbol) % multiple.factor for multiple in plan.multiples]
+    copies = [
+        (buffer, r.capacity) for buffer, r in zip(kernel.launch.buffers, plan.results, strict=False) if r.capacity
+    ]
+    return remainders + [sizes.maximum(type_of(buffer).numel - capacity, 0) for buffer, capacity in copies]
 
 
 def _evaluator(expressions: Sequence[Size], kernel: Kernel) -> Callable[[Sequence[object]], list[int]]:
@@ -109,4 +99,4 @@ def _evaluator(expressions: Sequence[Size], kernel: Kernel) -> Callable[[Sequenc
     first = len(kernel.tensors) + len(kernel.numbers)
     names: dict[Atom, str] = {symbol: f"given[{first + position}]" for position, symbol in enumerate(kernel.symbols)}
     spelled = ", ".join(sizes.spell(size, names.__getitem__) for size in expressions)
-    return eval(f"lambda given: [{spelled}]", {"div": lambda a, b: a // (b or 1), "mod": lambda a, b: a % (b or 1)})
+    return eval(f"lambda given: [{spelled}]", {**sizes.FUNCTIONS})

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kcompile.backends.llvm import maths
-from kcompile.backends.llvm.function import Function, Value, constant, spell_type, vector
+from kcompile.backends.llvm.function import TRUE, Function, Value, constant, spell_type, vector
 from kcompile.dialects import primitives, sizes
 from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.syntax import Number
@@ -66,6 +66,28 @@ class Arithmetic(Function):
         lanes = max(condition.lanes, then.lanes, otherwise.lanes)
         choices = f"{self.splat(then, lanes)}, {self.splat(otherwise, lanes)}"
         return self.value(f"select {condition}, {choices}", then.dtype, lanes)
+
+    def all_of(self, *conditions: Value) -> Value:
+        result = TRUE
+        for condition in dict.fromkeys(conditions):
+            result = condition if result.known else result if condition.known else self.binary("and", result, condition)
+        return result
+
+    def primitive(self, function: str, operands: Sequence[Value], dtype: DType) -> Value:
+        """What `loops.apply` does."""
+        if function in ("cast", "bitcast"):
+            return (self.cast if function == "cast" else self.bitcast)(operands[0], dtype)
+        return self.apply(function, *operands)
+
+    def bounded(self, mode: str, value: Value, size: Value) -> Value:
+        """The index of `loops.bound`, before any check."""
+        if mode == "clamp":
+            return self.apply("max", self.apply("min", value, self.apply("sub", size, 1)), 0)
+        return (
+            self.apply("add", value, self.apply("and", self.binary("ashr", value, 63), size))
+            if mode == "wrap"
+            else value
+        )
 
     def maths(self, function: str, *operands: Value) -> Value:
         first = operands[0]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kcompile.dialects import primitives
 from kcompile.dialects.syntax import Number
 from kcompile.dialects.types import DType
 
@@ -71,6 +72,16 @@ def constants(values: Sequence[Number], dtype: DType) -> Value:
     """A vector with one value for each lane."""
     elements = ", ".join(f"{spell_type(dtype)} {_literal(value, dtype)}" for value in values)
     return Value(f"<{elements}>", dtype, len(values))
+
+
+TRUE = constant(True, DType.BOOL)
+BITS = {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}
+"""The integer of each size."""
+
+
+def neutral(combiner: str, dtype: DType) -> Value:
+    """What combines with anything to give that. Unlike 0.0, -0.0 leaves the sign of a zero alone."""
+    return constant(-0.0 if combiner == "add" and dtype.is_float else primitives.identity(combiner, dtype), dtype)
 
 
 class Module:
@@ -245,4 +256,14 @@ class Function:
         following = self.value(f"add nsw {position}, {step.ref}", start.dtype)
         self.set(counter, following)
         self.branch(self.value(f"icmp slt {following}, {stop.ref}", DType.BOOL), body, after)
+        self.block = after
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[list[Value]]:
+        """A loop that runs at least once. The body puts in the list whether to go round again."""
+        body, after, again = self.new_block("repeat"), self.new_block("after"), list[Value]()
+        self.jump(body)
+        self.block = body
+        yield again
+        self.branch(again[0], body, after)
         self.block = after

@@ -12,7 +12,7 @@ from kcompile import failures
 from kcompile.dialects import loops, scalars, sizes
 from kcompile.dialects.launches import LaunchOp
 from kcompile.dialects.queries import captured, device_of, raises, sizes_in
-from kcompile.dialects.sizes import Symbol
+from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.errors import Line
@@ -79,6 +79,10 @@ class Kernel:
             else failures.Site("bounds", failures.OUT_OF_RANGE, source_line(op))
             for op in self.sites
         ]
+
+    @property
+    def moved_bytes(self) -> Size:
+        return sum(type_of(tensor).numel * type_of(tensor).dtype.itemsize for tensor in self.tensors)
 
     def bytes_of(self, tensor: SSAValue) -> int:
         return sizes.estimate(type_of(tensor).numel, self.hints) * type_of(tensor).dtype.itemsize

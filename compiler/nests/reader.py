@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import dtype_of, type_of
@@ -87,9 +87,9 @@ class _Reader:
                 at = build.bound(self.node(op.operands[0]), op.size, op.mode.data, self.mask(op))
                 self.indices[op.result] = at
                 self.keep_effect(op.result, at.bound if isinstance(at, Coordinate) else TRUE, around)
-            case scalars.KeepOp():
+            case schedule.KeepOp():
                 self.rows[op.row.data] = self.node(op.value)
-            case loops.YieldOp() | scalars.PrefetchOp() | loops.PrefetchResultOp():
+            case loops.YieldOp() | schedule.PrefetchOp() | schedule.PrefetchResultOp():
                 pass
             case _:
                 self.nodes[op.results[0]] = self.scalar(op)
@@ -117,7 +117,7 @@ class _Reader:
             case scalars.CheckOp():
                 value, holds, first, second = map(self.node, op.operands)
                 return build.check(value, holds, op.error.data, op.message.data, first, second)
-            case scalars.RecallOp():
+            case schedule.RecallOp():
                 return self.rows[op.row.data]
         assert isinstance(op, loops.ScanOp), f"{op.name} cannot stand in a nest"
         loop = op.parent_op()

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
-from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.sizes import Atom, Size, Slot
 from kcompile.dialects.syntax import NumberAttr, SizesAttr, location
 from kcompile.dialects.types import INDEX
@@ -179,9 +179,9 @@ class _Writer:
         for source, coordinates in self.tuning.prefetches(body.variable, body.roots):
             at, indices = self.expressions(coordinates, body)
             if isinstance(source, int):
-                self.add(body, loops.PrefetchResultOp, None, indices, at=at, target=IntAttr(source))
+                self.add(body, schedule.PrefetchResultOp, None, indices, at=at, target=IntAttr(source))
             else:
-                self.add(body, scalars.PrefetchOp, None, [source, *indices], at=at)
+                self.add(body, schedule.PrefetchOp, None, [source, *indices], at=at)
 
     def expressions(self, expressions: Sequence[Size], scope: _Scope) -> tuple[SizesAttr, list[SSAValue]]:
         indices: list[SSAValue] = []
@@ -224,11 +224,13 @@ class _Writer:
                 self.row_count += 1
                 kept = earlier.values[node]
                 assert isinstance(kept.owner, Operation)
-                keep = scalars.KeepOp.create(
+                keep = schedule.KeepOp.create(
                     operands=[kept], properties={"row": earlier.rows[node]}, location=kept.owner.location
                 )
                 earlier.block.insert_op_after(keep, kept.owner)
-            return self.add(scope, scalars.RecallOp, node.line, (), [node.dtype.scalar_type], row=earlier.rows[node])[0]
+            return self.add(scope, schedule.RecallOp, node.line, (), [node.dtype.scalar_type], row=earlier.rows[node])[
+                0
+            ]
         return None
 
     def compute(self, node: Node, scope: _Scope) -> SSAValue:

@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from kcompile.dialects import host, loops
-from kcompile.dialects.queries import nests_in
+from kcompile.dialects.queries import outermost
 from kcompile.dialects.types import type_of
 from kcompile.nests import patches, transforms
 from kcompile.nests.nest import Nest, Result, Update
@@ -41,7 +41,7 @@ class InlineViews(ModulePass):
             return element_of(views[node.tensor], [*map(rewrite.size, node.coordinates)], rewrite(node.mask))
 
         rewrite = Rewrite(hook=hook)
-        for nest_op in nests_in(op):
+        for nest_op in outermost(op, loops.NestOp):
             nest = read_nest(nest_op)
             if _look_through(nest, views, rewrite):
                 nest_op = replace_nest(nest_op, nest)

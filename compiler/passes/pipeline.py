@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.passes import ModulePass
 
 from kcompile.backend import Backend
-from kcompile.dialects import host, loops, procedures, scatter, tensor
+from kcompile.dialects import host, loops, procedures, scatter, schedule, tensor
 from kcompile.passes.buffers import AllocateBuffers
 from kcompile.passes.fusion import Fuse
 from kcompile.passes.inline_views import InlineViews
@@ -42,7 +42,7 @@ verify_each_pass = False
 
 
 def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
-    """The passes that lead to each stage of the IR."""
+    """The passes that lead to each stage of the IR. The last backend is the target."""
     return {
         "tensor": [VerifyDevices(device)],
         "loops": [
@@ -52,7 +52,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
             InlineViews(),
             UnifySizes(),
             *(step for backend in used for step in backend.before_fusion()),
-            Fuse(),
+            Fuse(costs=used[-1].costs()),
         ],
         "host": [
             *(step for backend in used for step in backend.before_buffers()),
@@ -68,7 +68,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
 def context() -> Context:
     """Ours alone: xDSL has a `tensor` dialect too."""
     ours = Context()
-    for dialect in (Builtin, tensor.Tensor, scatter.Scatter, loops.Loops, host.Host):
+    for dialect in (Builtin, tensor.Tensor, scatter.Scatter, loops.Loops, schedule.Schedule, host.Host):
         ours.load_dialect(dialect)
     for op in procedures.OPS:
         ours.load_op(op)

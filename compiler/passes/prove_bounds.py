@@ -17,7 +17,7 @@ from xdsl.passes import ModulePass
 from kcompile import errors
 from kcompile.dialects import host, loops, sizes
 from kcompile.dialects.literals import Arguments
-from kcompile.dialects.queries import nests_in
+from kcompile.dialects.queries import outermost
 from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import type_of
 from kcompile.host.kernels import source_line
@@ -30,7 +30,7 @@ class ProveBounds(ModulePass):
     name = "prove-bounds"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for nest in nests_in(op):
+        for nest in outermost(op, loops.NestOp):
             for margin in dict.fromkeys(_unproven(nest)):
                 if isinstance(margin, int):
                     what = "an access is outside its tensor"

@@ -1,136 +1,143 @@
-"""The ops of a nest that hold no loop. A value that differs between lanes is a vector, any other a scalar."""
+"""Reads, updates and kept rows, each in the way that its plan names."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
 
 from xdsl.ir import Operation
 
-from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.emit.stores import Stores
-from kcompile.backends.cpu.neighbours import is_table, row_of
-from kcompile.backends.llvm.function import BasicBlock, Value, constant, constants, spell_type, stored
-from kcompile.dialects import loops, scalars
+from kcompile.backends.cpu import neighbours
+from kcompile.backends.cpu.emit import loads, stores
+from kcompile.backends.cpu.emit.lanes import LaneIndices, Piece, VectorStep
+from kcompile.backends.cpu.emit.loads import Place
+from kcompile.backends.cpu.emit.stores import Write
+from kcompile.backends.llvm.function import Value, constant, spell_type, stored
+from kcompile.dialects import loops, primitives, procedures, scalars, schedule
+from kcompile.dialects.schedule import OpPlan, Way
 from kcompile.dialects.types import DType, dtype_of
 
 
-class Straight(Stores):
-    not_mine: BasicBlock | None = None
-    """Where a thread goes to skip an iteration whose row another thread owns."""
-
-    def start(self) -> None:
-        self.tails = {}
+class VectorMemory:
+    def __init__(self, indices: LaneIndices, destinations: Sequence[Place]) -> None:
+        """`destinations` are where this thread keeps each result."""
+        self.indices, self.frame, self.code, self.destinations = indices, indices.frame, indices.code, destinations
         self.rows: dict[str, tuple[str, int]] = {}
-        self.gathered: dict[scalars.ReadOp, bool] = {}
-        """The reads that came along with an earlier one in their row."""
+        self.came_along: set[Operation] = set()
+        """The reads that were made with an earlier one in their row."""
 
-    def mask(self, op: scalars.IndexedOp) -> Value | None:
-        return None if op.mask is None else self.values[op.mask]
+    def place(self, op: scalars.AccessOp, step: VectorStep) -> Place:
+        if isinstance(op, loops.ResultAccessOp):
+            return self.indices.place(op, self.destinations[op.target.data], step, OpPlan.of(op).way is Way.RUNS)
+        tensor = Place(self.frame.pointers[op.operands[0]], op.accessed.dtype)
+        return self.indices.place(op, tensor, step, OpPlan.of(op).way is not Way.DIRECT)
 
-    @functools.singledispatchmethod
-    def op(self, op: Operation) -> None:
-        assert isinstance(op, loops.YieldOp), f"{op.name} cannot stand in a nest"
+    def access(self, op: Operation, steps: Sequence[VectorStep]) -> None:
+        code, (step,) = self.code, steps
+        if op in self.came_along:
+            self.came_along.remove(op)
+        elif isinstance(op, scalars.ReadOp | procedures.LoadOp):
+            self.read(op, step)
+        elif isinstance(op, schedule.KeepOp):
+            address = self.kept(op, dtype_of(op.value), step)
+            code.store(code.splat(step.values[op.value], step.lanes), address)
+        elif isinstance(op, schedule.RecallOp):
+            step.values[op.result] = code.load(
+                self.kept(op, dtype_of(op.result), step), dtype_of(op.result), step.lanes
+            )
+        elif isinstance(op, procedures.StoreOp):
+            write = Write(self.place(op, step), step.values[op.value], _mask(op, step), op.combiner.data)
+            is_shared = self.frame.is_threaded and write.combiner != "set"
+            (stores.write_atomically if is_shared else stores.write)(code, write)
 
-    @op.register
-    def _(self, op: scalars.ConstantOp) -> None:
-        self.values[op.result] = constant(op.value.data, dtype_of(op.result))
-
-    @op.register
-    def _(self, op: scalars.ApplyOp) -> None:
-        function, operands = op.function.data, [self.values[operand] for operand in op.operands]
-        if function in ("cast", "bitcast"):
-            self.values[op.result] = getattr(self, function)(operands[0], dtype_of(op.result))
-        elif function == "mul" and operands[0].dtype.is_float:
-            # LLVM fuses a product with a sum only if both allow it, and only accumulating sums do.
-            self.values[op.result] = self.binary("fmul contract", *operands)
+    def read(self, op: scalars.ReadOp | procedures.LoadOp, step: VectorStep) -> None:
+        code, place, way = self.code, self.place(op, step), OpPlan.of(op).way if step.lanes > 1 else Way.DIRECT
+        if way is Way.TABLE and isinstance(count := op.accessed.numel, int):
+            step.values[op.result] = loads.look_up(code, place, count)
+        elif way is Way.ROWS and isinstance(op, scalars.ReadOp) and len(row := neighbours.row_of(op)) > 1:
+            first = min(row.values())
+            start = place._replace(offset=code.apply("add", place.offset, first))
+            columns = loads.gather_rows(code, start, max(row.values()) - first + 1)
+            step.values.update({read.result: columns[apart - first] for read, apart in row.items()})
+            self.came_along |= row.keys() - {op}
         else:
-            self.values[op.result] = self.apply(function, *operands)
+            step.values[op.result] = loads.read(code, place, _mask(op, step))
 
-    @op.register
-    def _(self, op: scalars.IndexOp) -> None:
-        self.values[op.result] = self.expression(op, op.sizes[0])
-
-    @op.register
-    def _(self, op: scalars.NonNegativeOp) -> None:
-        step = self.step(op, op.sizes[0])
-        if not step or abs(step) > 1 << 16:
-            self.values[op.result] = self.apply("ge", self.expression(op, op.sizes[0]), 0)
-            return
-        # Far from 0 all lanes agree, so 32 bits are enough.
-        first = self.apply("max", self.apply("min", self.expression(op, op.sizes[0], True), 1 << 30), -1 << 30)
-        margins = constants([-lane * step for lane in range(self.lanes)], DType.I32)
-        self.values[op.result] = self.apply("ge", self.cast(first, DType.I32), margins)
-
-    @op.register
-    def _(self, op: scalars.ReadOp) -> None:
-        if self.gathered.pop(op, False):
-            return
-        pointer, type = self.pointers[op.operands[0]], op.accessed
-        place = self.place(op, pointer, type.dtype)
-        if place.step is None and is_table(op):
-            assert isinstance(type.numel, int)
-            self.values[op.result] = self.look_up(place, type.numel)
-        elif place.step is None and len(row := row_of(op)) > 1:
-            start = place._replace(offset=self.apply("add", place.offset, min(row.values())))
-            columns = self.gather_rows(start, max(row.values()) - min(row.values()) + 1)
-            for read, apart in row.items():
-                self.values[read.result] = columns[apart - min(row.values())]
-                self.gathered[read] = read is not op
-        else:
-            self.values[op.result] = self.read(place, self.mask(op))
-
-    @op.register
-    def _(self, op: scalars.PrefetchOp) -> None:
-        # One element at a time, a stream would be asked for each line many times over.
-        if self.step(op, op.offset) in ((0, 1) if op.is_indirect else (1,)):
-            self.prefetch(self.place(op, self.pointers[op.operands[0]], op.accessed.dtype))
-
-    def counting(self, bad: Value, mask: Value | None) -> Value:
-        """`bad`, in the lanes that count."""
-        return self.both(self.both(bad, mask), self.live) or bad
-
-    @op.register
-    def _(self, op: scalars.BoundOp) -> None:
-        value, size, mask, mode = self.values[op.operands[0]], self.extent(op.size), self.mask(op), op.mode.data
-        index = value
-        if mode == "wrap":
-            index = self.apply("add", value, self.apply("and", self.binary("ashr", value, 63), size))
-        elif mode == "clamp":
-            index = self.apply("max", self.apply("min", value, self.apply("sub", size, 1)), 0)
-        if mode in scalars.RAISING_MODES:
-            self.fail_if(self.counting(self.binary("icmp uge", index, size), mask), op, value, size)
-        self.values[op.result] = index if mask is None else self.apply("select", mask, index, 0)
-        if marks.sharing(op) and self.not_mine is not None:
-            # Hashing blocks of 16 rows spreads hubs and sorted runs alike.
-            hashed = self.binary("lshr", self.apply("mul", self.binary("lshr", index, 4), -0x61C8864680B583EB), 32)
-            owner, mine = self.binary("lshr", self.apply("mul", hashed, self.threads), 32), self.new_block("mine")
-            self.branch(self.apply("eq", owner, self.thread), mine, self.not_mine)
-            self.block = mine
-
-    @op.register
-    def _(self, op: scalars.CheckOp) -> None:
-        value, holds, first, second = (self.values[operand] for operand in op.operands)
-        self.fail_if(self.counting(self.apply("not", holds), None), op, first, second)
-        self.values[op.result] = value
-
-    def row(self, op: scalars.KeepOp | scalars.RecallOp, dtype: DType) -> tuple[str, int]:
-        """This iteration's address in the row, and the lanes there."""
-        loop = op.parent_op()
-        assert isinstance(loop, loops.LoopOp)
+    def kept(self, op: schedule.KeepOp | schedule.RecallOp, dtype: DType, step: VectorStep) -> str:
+        """This iteration's address in the row."""
+        code, loop, name = self.code, step.pieces[-1].loop, op.row.data
         # Where the lanes are those of an outer loop, each element of the row is a vector.
-        width = 1 if self.lane_variable is loop.variable else self.lanes
-        if self.rows.get(op.row.data, ("", 0))[1] != width:
-            assert isinstance(loop.extent, int)
-            self.rows[op.row.data] = self.allocate(f"[{loop.extent * width + 64} x {spell_type(stored(dtype))}]"), width
-        offset = self.apply("mul", self.values[loop.variable], width)
-        return self.element(self.rows[op.row.data][0], dtype, offset), self.lanes
+        width = 1 if step.variable is loop.variable else step.lanes
+        if self.rows.get(name, ("", 0))[1] != width:
+            self.rows[name] = code.allocate(f"[{loop.extent * width + 64} x {spell_type(stored(dtype))}]"), width
+        return code.element(self.rows[name][0], dtype, code.apply("mul", step.values[loop.variable], width))
 
-    @op.register
-    def _(self, op: scalars.KeepOp) -> None:
-        address, lanes = self.row(op, dtype_of(op.value))
-        self.store(self.splat(self.values[op.value], lanes), address)
+    def accumulate(
+        self, piece: Piece, key: object, combiner: str, value: Value, mask: Value | None, wide: bool, step: VectorStep
+    ) -> None:
+        code, dtype = self.code, DType.F64 if wide else DType.F32 if value.dtype.is_half else value.dtype
+        lanes = max(value.lanes, mask.lanes if mask else 1)
+        if wide and mask is None and step.variable is piece.loop.variable:
+            # A few vectors can be added up in f32 first, which saves most of the conversions.
+            value = code.across_lanes(combiner, value, code.processor.lanes)
+            lanes = value.lanes
+        if (key, lanes) not in piece.totals:
+            with code.at(piece.before):
+                piece.totals[key, lanes] = code.variable(constant(primitives.identity(combiner, dtype), dtype, lanes))
+        before = code.get(piece.totals[key, lanes])
+        if combiner == "add" and dtype.is_float:
+            after = code.binary("fadd contract", before, code.cast(value, dtype))
+        else:
+            after = code.combine(combiner, before, value)
+        code.set(piece.totals[key, lanes], after if mask is None else code.select(mask, after, before))
 
-    @op.register
-    def _(self, op: scalars.RecallOp) -> None:
-        address, lanes = self.row(op, dtype_of(op.result))
-        self.values[op.result] = self.load(address, dtype_of(op.result), lanes)
+    def update(self, ops: Sequence[loops.UpdateOp], steps: Sequence[VectorStep]) -> None:
+        code, (step,), writes = self.code, steps, {}
+        for op in ops:
+            plan, value, mask = OpPlan.of(op), step.values[op.value], code.both(_mask(op, step), step.tail)
+            if plan.held:
+                value = code.splat(value, step.lanes)
+                self.accumulate(step.pieces[-plan.held], op, op.combiner, value, mask, plan.wide, step)
+            else:
+                writes[op] = Write(self.place(op, step), value, mask, op.combiner)
+        self.write_all(writes)
+
+    def flush(self, piece: Piece, step: VectorStep) -> None:
+        """Stores what was held in registers throughout a loop."""
+        for (op, _), total in piece.totals.items():
+            if isinstance(op, loops.UpdateOp):
+                place, value = self.place(op, step), self.code.get(total)
+                if place.step == 0:
+                    stores.write(self.code, Write(place, self.code.across_lanes(op.combiner, value), None, op.combiner))
+                else:
+                    self.write_all({op: Write(place, value, step.tail, op.combiner)})
+
+    def write_all(self, writes: dict[loops.UpdateOp, Write]) -> None:
+        code, left = self.code, list(writes)
+        rows: list[dict[loops.UpdateOp, int]] = []
+        while left:
+            op, write = left[0], writes[left[0]]
+            is_interleaved = OpPlan.of(op).way is Way.INTERLEAVED
+            group = neighbours.interleaved(op, left, write.place.step) if is_interleaved else []
+            if group:
+                stores.write_interleaved(code, [writes[member] for member in group])
+            elif write.place.step == 1 or write.place.lanes == 1:
+                stores.write(code, write)
+            elif write.place.step == 0 and write.combiner != "set" and write.mask is None:
+                value = code.across_lanes(write.combiner, code.splat(write.value, write.place.lanes))
+                stores.write(code, write._replace(value=value))
+            else:
+                neighbours.add_to_rows(rows, op)
+            left = [other for other in left if other not in (group or [op])]
+        in_turn = []
+        for row in rows:
+            first, together = next(iter(row)), [(apart, writes[op]) for op, apart in row.items()]
+            if OpPlan.of(first).way is Way.RUNS and writes[first].mask is None:
+                stores.accumulate_runs(code, together)
+            else:
+                in_turn.append(together)
+        if in_turn:
+            stores.scatter(code, in_turn)
+
+
+def _mask(op: scalars.IndexedOp, step: VectorStep) -> Value | None:
+    return None if op.mask is None else step.values[op.mask]

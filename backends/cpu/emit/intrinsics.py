@@ -1,22 +1,45 @@
-"""Where an x86 processor lacks an instruction, and LLVM's way round it is slow or needs a library."""
+"""The code of one core: its loads and stores, and what x86 lacks and LLVM would do slowly or through a library."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kcompile.backends.cpu import machine
 from kcompile.backends.cpu.emit import halves
 from kcompile.backends.llvm.arithmetic import Arithmetic
-from kcompile.backends.llvm.function import Module, Value, constant
+from kcompile.backends.llvm.function import Module, Value, constant, spell_type, stored
 from kcompile.dialects.syntax import Number
 from kcompile.dialects.types import DType
 
 
-class ProcessorArithmetic(Arithmetic):
+class Core(Arithmetic):
     def __init__(self, module: Module, processor: machine.Processor) -> None:
         super().__init__(module)
         self.processor = processor
         self.is_x86 = "sse2" in processor.features
+        self.tails: dict[Value, int] = {}
+        """The masks that are known to hold for the first so many lanes."""
+        self.nowhere = self.allocate("[64 x i64]")
+        """What a masked access touches instead."""
+
+    def element(self, pointer: str, dtype: DType, offset: Value) -> str:
+        """The address of an element, or a vector of them."""
+        return self.register(f"getelementptr {spell_type(stored(dtype))}, ptr {pointer}, {offset}")
+
+    def load(self, address: str, dtype: DType, lanes: int = 1) -> Value:
+        type = spell_type(stored(dtype), lanes)
+        return self.cast(self.value(f"load {type}, ptr {address}, align {dtype.itemsize}", stored(dtype), lanes), dtype)
+
+    def store(self, value: Value, address: str) -> None:
+        self.do(f"store {self.cast(value, stored(value.dtype))}, ptr {address}, align {value.dtype.itemsize}")
+
+    def both(self, left: Value | None, right: Value | None) -> Value | None:
+        return right if left is None else left if right is None else self.apply("and", left, right)
+
+    def primitive(self, function: str, operands: Sequence[Value], dtype: DType) -> Value:
+        # LLVM fuses a product with a sum only if both allow it, and only accumulating sums do.
+        may_fuse = function == "mul" and dtype.is_float
+        return self.binary("fmul contract", *operands) if may_fuse else super().primitive(function, operands, dtype)
 
     def apply(self, function: str, *given: Value | Number) -> Value:
         if function in ("max", "min") and self.is_x86:

@@ -20,9 +20,10 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from kcompile.backends.cpu import tuning
 from kcompile.dialects import loops, primitives, scalars, sizes
 from kcompile.dialects.host import hints_around
-from kcompile.dialects.queries import nests_in, runs_on
+from kcompile.dialects.queries import outermost, runs_on
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, TensorType
@@ -32,13 +33,6 @@ from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import TRUE, Bound, Constant, Coordinate, Node, Read, Var, at_line, bounds_in
 from kcompile.nests.writer import replace_nest, write_nest
-
-# Sorting costs about 2 ns a key, which a row of two cache lines repays.
-_NARROWEST_ROW = 128
-# A destination that fits the first-level cache is cheaper to copy for each thread, and has too few rows to share out.
-_SMALLEST_DESTINATION = 32 << 10
-# Every destination row is visited, so most should have something coming.
-_MOST_ROWS_PER_KEY = 4
 
 
 class _Rows(NamedTuple):
@@ -58,7 +52,7 @@ class GroupScatters(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         scatters: dict[object, list[tuple[loops.NestOp, Nest, _Rows]]] = {}
-        for nest_op in nests_in(op):
+        for nest_op in outermost(op, loops.NestOp):
             if len(nest_op.results) == 1 and nest_op.combiners.data[0].data != "set" and runs_on(nest_op, "cpu"):
                 nest = read_nest(nest_op)
                 if rows := _as_rows(nest.results[0]):
@@ -124,11 +118,13 @@ def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
     type = result.type
     row_bytes = sizes.estimate(type.strides[rows.dimension], hints) * type.dtype.itemsize
     groups, keys = sizes.estimate(rows.key.size, hints), sizes.estimate(rows.edge.extent, hints)
-    is_large = not isinstance(rows.key.size, int) or (groups * row_bytes >= _SMALLEST_DESTINATION and groups >= 64)
+    is_large = not isinstance(rows.key.size, int) or (
+        groups * row_bytes >= tuning.smallest_sorted_destination() and groups >= 64
+    )
     # What the keys of one row of an index share, as a point's neighbours do, sorting would scatter.
-    if rows.was_nested and keys > _MOST_ROWS_PER_KEY * groups:
+    if rows.was_nested and keys > tuning.MOST_ROWS_PER_KEY * groups:
         return False
-    return row_bytes >= _NARROWEST_ROW and is_large and groups <= _MOST_ROWS_PER_KEY * keys
+    return row_bytes >= tuning.NARROWEST_SORTED_ROW and is_large and groups <= tuning.MOST_ROWS_PER_KEY * keys
 
 
 def _group(rows: _Rows, before: loops.NestOp) -> loops.GroupOp:

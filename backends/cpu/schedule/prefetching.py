@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from xdsl.ir import Block
 
+from kcompile.backends.cpu import tuning
 from kcompile.dialects import sizes
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests import build
@@ -28,18 +29,6 @@ from kcompile.nests.scalars import (
     walk,
 )
 from kcompile.nests.writer import Prefetch
-
-# Measured on rows of 256 bytes from a 50 MB table: 16 to 24 iterations ahead are best.
-_DISTANCE = 20
-_ROWS_AHEAD_BYTES = 8192
-_STREAM_AHEAD, _COLUMN_AHEAD = 4096, 512
-# Asking for short rows 8 ahead makes a transposition of attention heads 1.5 times as fast; 4 and 16 do as well.
-_SHORT_ROW, _JUMPS_AHEAD, _MOST_PIECES = 1024, 8, 4
-# A smaller tensor stays in the second-level cache.
-_SMALLEST_TENSOR = 1 << 20
-# The processor follows a longer row by itself.
-_MOST_LINES = 8
-_LONGEST_ADDRESS = 24
 
 
 class _Ahead(Rewrite):
@@ -96,15 +85,18 @@ class Prefetcher:
         # One read for each tensor, and if possible one without a mask: the others may point at no page at all.
         for read in {read.tensor: read for read in sorted(reads, key=lambda read: read.mask is TRUE)}.values():
             type = type_of(read.tensor)
-            if self.bytes_of(type) < 4 * _SMALLEST_TENSOR or bounds_in(*read.coordinates):
+            if self.bytes_of(type) < 4 * tuning.SMALLEST_TENSOR or bounds_in(*read.coordinates):
                 continue
             offset = type.offset(read.coordinates)
             if (jump := self.jump(read, variable)) is not None:
-                for piece in [other for other in reads if other.tensor is read.tensor][:_MOST_PIECES]:
-                    yield from _further(piece, _JUMPS_AHEAD * jump)
+                for piece in [other for other in reads if other.tensor is read.tensor][: tuning.MOST_PIECES]:
+                    yield from _further(piece, tuning.JUMPS_AHEAD * jump)
                 continue
             # Down a column, each iteration is in a stream of its own.
-            for loop, distance in ((variable, _STREAM_AHEAD), *((loop, _COLUMN_AHEAD) for loop in self.inside)):
+            for loop, distance in (
+                (variable, tuning.STREAM_AHEAD),
+                *((loop, tuning.COLUMN_AHEAD) for loop in self.inside),
+            ):
                 if sizes.slope(offset, loop) == 1:
                     yield from _further(read, distance // type.dtype.itemsize)
                     break
@@ -118,7 +110,7 @@ class Prefetcher:
         first = dict.fromkeys(read.free, 0)
         jump = Rewrite({**first, outer[-1]: 1}).size(offset) - Rewrite(first).size(offset)
         row, gap = (sizes.estimate(size, self.hints) * type.dtype.itemsize for size in (variable.extent, jump))
-        return jump if row <= _SHORT_ROW < gap else None
+        return jump if row <= tuning.SHORT_ROW < gap else None
 
     def bytes_of(self, type: TensorType) -> float:
         """A size that changes may grow, and prefetching a small tensor costs little."""
@@ -130,14 +122,14 @@ class Prefetcher:
         for read in dict.fromkeys(node for node in walk(*earlier) if isinstance(node, Read)):
             type, outer = type_of(read.tensor), [loop for loop in self.inside if loop in read.free - {variable}]
             offset = type.offset(read.coordinates)
-            is_large = self.bytes_of(type) >= 4 * _SMALLEST_TENSOR
+            is_large = self.bytes_of(type) >= 4 * tuning.SMALLEST_TENSOR
             is_own = outer and read.free <= {*self.inside, variable} and read.operands == (TRUE,)
             if is_own and is_large and sizes.slope(offset, variable) == 1:
                 row_bytes = sizes.estimate(variable.extent, self.hints) * type.dtype.itemsize
                 step = sizes.slope(offset, outer[-1])
-                if step is not None and row_bytes <= _SMALLEST_TENSOR // 4 and read not in self.rows_asked_for:
+                if step is not None and row_bytes <= tuning.SMALLEST_TENSOR // 4 and read not in self.rows_asked_for:
                     self.rows_asked_for.add(read)
-                    yield from _further(read, step * max(_ROWS_AHEAD_BYTES // max(row_bytes, 1), 1))
+                    yield from _further(read, step * max(tuning.ROWS_AHEAD_BYTES // max(row_bytes, 1), 1))
 
     def gathered_rows(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         if not self.has_rows:
@@ -155,7 +147,7 @@ class Prefetcher:
         early = {node for read in rows for node in walk(*read.operands)}
         seen: set[Node] = set()
         for read in gathers:
-            later = self.later(read, variable, _DISTANCE * (2 if read in early else 1))
+            later = self.later(read, variable, tuning.DISTANCE * (2 if read in early else 1))
             if not later:
                 continue
             type, along = type_of(read.tensor), [loop for loop in inner if loop in read.free]
@@ -163,7 +155,7 @@ class Prefetcher:
             first = _Ahead({**later, **dict.fromkeys(along, 0)})
             *row, column = map(first.size, read.coordinates)
             span = sizes.estimate(sizes.product(loop.extent for loop in along), self.hints)
-            for line in range(min(-(-span // step), _MOST_LINES)):
+            for line in range(min(-(-span // step), tuning.MOST_LINES)):
                 # A prefetch may point anywhere, so a row is walked through its last coordinate.
                 ahead = build.read(read.tensor, [*row, column + line * step])
                 if isinstance(ahead, Read) and ahead not in seen:
@@ -173,7 +165,7 @@ class Prefetcher:
     def later(self, read: Read, variable: Var, distance: int) -> dict[Var, sizes.Size]:
         """The iteration about `distance` ahead. A short loop gets there by a step of the loop around it."""
         trips = max(sizes.estimate(variable.extent, self.hints), 1)
-        if trips < 8 * _DISTANCE and isinstance(variable.extent, int):
+        if trips < 8 * tuning.DISTANCE and isinstance(variable.extent, int):
             keys = {loop for bound in bounds_in(*read.coordinates) for loop in bound.free}
             around = [loop for loop in self.inside if loop in keys - {variable}]
             if not around:
@@ -191,5 +183,9 @@ class Prefetcher:
         # Finding a single number early costs as much as reading it, so that is not done on the chance of growth.
         known_bytes = sizes.estimate(type.numel, self.hints) * type.dtype.itemsize
         is_single = bounds_in(*read.coordinates[-1:])
-        is_large = known_bytes >= 2 * _SMALLEST_TENSOR if is_single else self.bytes_of(type) >= _SMALLEST_TENSOR
-        return is_plain and is_unmasked and is_large and type.strides[-1] == 1 and len(address) <= _LONGEST_ADDRESS
+        is_large = (
+            known_bytes >= 2 * tuning.SMALLEST_TENSOR if is_single else self.bytes_of(type) >= tuning.SMALLEST_TENSOR
+        )
+        return (
+            is_plain and is_unmasked and is_large and type.strides[-1] == 1 and len(address) <= tuning.LONGEST_ADDRESS
+        )

@@ -10,42 +10,32 @@ import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kcompile.backends.cpu.emit.loads import WIDEST_ROW
+from kcompile.backends.cpu import tuning
+from kcompile.backends.cpu.neighbours import WIDEST_ROW
 from kcompile.dialects import sizes
 from kcompile.dialects.types import type_of
 from kcompile.nests import splitting, transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.scalars import TRUE, Fold, Node, Read, Scan, Var, walk
 
-# Loops this short are always unrolled; up to the second length, if that comes out cheaper.
-_SHORT, _SHORTISH = 4, 9
-_LONG = 256
-_MOST_HEADS = 16
-_MOST_UNROLLED_NODES = 1500
-_MOST_JAMMED_NODES = 300
-# A border narrower than a vector stays a mask.
-_THINNEST = 8
-# A loop shorter than this is merged with the one inside it, so that threads get even shares.
-_ENOUGH_TO_SHARE = 256
-
 
 def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     """The ways to shape the loops that are worth costing."""
     _accumulate_flags(nest)
-    transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, _THINNEST))
-    splitting.split_at_masks(nest, _THINNEST)
+    transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, tuning.THINNEST_BORDER))
+    splitting.split_at_masks(nest, tuning.THINNEST_BORDER)
     splitting.loosen_masks(nest)
     transforms.rewrite_folds(nest, transforms.merged_fold)
     _merge_loops(nest)
     extents = [loop.extent for update in nest.updates for loop in update.loops]
     extents += [node.variable.extent for node in nest.nodes() if isinstance(node, Fold)]
-    shortish = any(isinstance(extent, int) and _SHORT < extent <= _SHORTISH for extent in extents)
-    ways = [(_SHORT, False), *[(_SHORTISH, False)] * shortish]
+    shortish = any(isinstance(extent, int) and tuning.SHORT < extent <= tuning.SHORTISH for extent in extents)
+    ways = [(tuning.SHORT, False), *[(tuning.SHORTISH, False)] * shortish]
     heads = [loop.extent for update in nest.updates for loop in update.loops[1:-1]]
-    if any(isinstance(extent, int) and extent <= _MOST_HEADS for extent in heads):
+    if any(isinstance(extent, int) and extent <= tuning.MOST_HEADS for extent in heads):
         if any(isinstance(node, Fold) and node.is_ragged for node in nest.nodes()):
             # First, since the other shapes look good enough, though they walk the indices once for each head.
-            ways.insert(0, (_MOST_HEADS, True))
+            ways.insert(0, (tuning.MOST_HEADS, True))
     for longest, jams in ways:
         shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
         _unroll(shaped, longest, jams)
@@ -82,7 +72,7 @@ def _transposed(nest: Nest) -> tuple[Var, int] | None:
             offset = type_of(read.tensor).offset(read.coordinates)
             along = [loop for loop in update.loops if sizes.slope(offset, loop) == 1]
             factor = min(64 // read.dtype.itemsize, WIDEST_ROW)
-            while factor * len(nodes) > _MOST_JAMMED_NODES:
+            while factor * len(nodes) > tuning.MOST_JAMMED_NODES:
                 factor //= 2
             if (
                 along
@@ -101,9 +91,9 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
         extent, inside = node.variable.extent, walk(node.value)
         if (
             not isinstance(extent, int)
-            or extent > (_SHORT if jams else longest)
+            or extent > (tuning.SHORT if jams else longest)
             or node.is_ragged
-            or extent * len(inside) > _MOST_UNROLLED_NODES
+            or extent * len(inside) > tuning.MOST_UNROLLED_NODES
         ):
             return None
         return None if _repeats_a_long_fold(node.variable, inside) else transforms.unrolled_fold(node)
@@ -122,11 +112,11 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
         for loop in reversed(order[1 : -1 if jams else None]):
             varying = sum(loop in node.free for node in nodes)
             if isinstance(loop.extent, int) and 0 < loop.extent <= longest and not _repeats_a_long_fold(loop, nodes):
-                if copies * loop.extent <= 32 and copies * loop.extent * varying <= _MOST_UNROLLED_NODES:
+                if copies * loop.extent <= 32 and copies * loop.extent * varying <= tuning.MOST_UNROLLED_NODES:
                     copies *= loop.extent
                     chosen[order].append(loop)
                     continue
-            if overwrites or longest <= _SHORT:
+            if overwrites or longest <= tuning.SHORT:
                 break
     transforms.unroll_loops(nest, lambda update, loop: loop in chosen[update.loops])
 
@@ -137,7 +127,7 @@ def _repeats_a_long_fold(variable: Var, nodes: list[Node]) -> bool:
         if isinstance(fold, Fold) and variable in fold.free and not fold.is_ragged:
             reads = [node for node in walk(fold.value) if isinstance(node, Read) and fold.variable in node.free]
             steps = [sizes.slope(type_of(read.tensor).offset(read.coordinates), variable) for read in reads]
-            if sizes.non_negative(fold.variable.extent - _LONG) and not {0, 1} & set(steps):
+            if sizes.non_negative(fold.variable.extent - tuning.LONG_FOLD) and not {0, 1} & set(steps):
                 return True
     return False
 
@@ -186,7 +176,7 @@ def _merge_outer_loops(nest: Nest, hints: Mapping[str, int]) -> None:
     for outer, inner, users in _neighbours(nest):
         is_outermost = all(update.loops[0] is outer and len(update.loops) > 2 for update in users)
         hoists = any(isinstance(node, Fold) and outer in node.free and inner not in node.free for node in nest.nodes())
-        if is_outermost and not hoists and sizes.estimate(outer.extent, hints) < _ENOUGH_TO_SHARE:
+        if is_outermost and not hoists and sizes.estimate(outer.extent, hints) < tuning.ENOUGH_TO_SHARE:
             has_the_lanes = any(sizes.slope(offset, inner) == 1 for offset in _stored(nest, users))
             if not has_the_lanes and not any(update.is_scatter for update in users):
                 _merge(nest, outer, inner)

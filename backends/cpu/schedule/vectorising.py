@@ -8,29 +8,12 @@ from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from kcompile.backends.cpu import marks
-from kcompile.backends.cpu.emit.loads import LONGEST_STRIDE
-from kcompile.backends.cpu.neighbours import interleaved, is_table, row_of
-from kcompile.dialects import loops, scalars, sizes
+from kcompile.backends.cpu import tuning
+from kcompile.backends.cpu.neighbours import LONGEST_STRIDE, interleaved, is_table, lane_step, row_of
+from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.primitives import PRIMITIVES
-from kcompile.dialects.sizes import Slot
+from kcompile.dialects.schedule import LoopPlan
 from kcompile.dialects.types import DType, dtype_of
-
-_LOOP = 2
-_WHILE_TRIPS = 16
-# Without lanes, each step of a search waits for its load, or is mispredicted.
-_SEARCH_STEP = 24
-# For each lane. On Zen 4, a loop that does nothing but gather and scatter runs 1.6 times as fast without lanes.
-_GATHER, _SCATTER = 5.0, 5.5
-# Narrower vectors save less on 64-bit addresses: on Zen 3, assembling a matrix is 1.4 times as fast without lanes.
-_NARROW_SCATTER = 9.0
-# A scalar accumulation waits for the one before it.
-_LATENCY = 6
-# Running a fold for each lane in turn must save more than a little.
-_APART = 1.15
-_MOST_LANES = 64
-_MOST_RAGGED_WEIGHT = 800
-_MOST_ROW_BYTES = 256 << 10
 
 
 class _Plan(NamedTuple):
@@ -44,9 +27,9 @@ def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int
     chooser = _Chooser(hints, vector_bytes)
     plan = chooser.block(nest.body.block, 1)
     for loop, lanes in plan.lanes.items():
-        marks.set_lanes(loop, lanes)
+        LoopPlan.amend(loop, lanes=lanes)
     for fold in plan.for_each_lane:
-        marks.set_for_each_lane(fold)
+        LoopPlan.amend(fold, each_lane=True)
     return plan.cost, chooser.without_lanes(nest.body.block) / max(plan.cost, 1)
 
 
@@ -62,7 +45,7 @@ class _Chooser:
 
     def trips(self, loop: loops.LoopOp) -> float:
         extent = sizes.estimate(loop.extent, self.hints)
-        if loop.limits == (0, loop.extent):
+        if not loop.is_ragged:
             # A size that changes may grow, and a short loop costs little whichever way it runs.
             return extent if isinstance(loop.extent, int) else max(extent, 32)
         outer = loop.parent_op()
@@ -88,7 +71,7 @@ class _Chooser:
 
     def without_lanes(self, block: Block) -> float:
         return sum(
-            self.trips(op) * (self.without_lanes(op.body.block) + _LOOP)
+            self.trips(op) * (self.without_lanes(op.body.block) + tuning.LOOP)
             if isinstance(op, loops.LoopOp)
             else self.scalar(op)
             for op in block.ops
@@ -99,7 +82,7 @@ class _Chooser:
             return PRIMITIVES[op.function.data].cost
         if isinstance(op, loops.WhileOp):
             searches = any(isinstance(inner, scalars.ReadOp) for inner in op.body.block.ops)
-            return _WHILE_TRIPS * (sum(map(self.scalar, op.body.block.ops)) + _SEARCH_STEP * searches)
+            return tuning.WHILE_TRIPS * (sum(map(self.scalar, op.body.block.ops)) + tuning.SEARCH_STEP * searches)
         if isinstance(op, loops.UpdateOp):
             return 1 if op.combiner == "set" else 3
         return 0 if isinstance(op, scalars.ConstantOp | loops.YieldOp) else 1
@@ -113,17 +96,17 @@ class _Chooser:
         trips = self.trips(loop)
         inner = self.block(loop.body.block, trips)
         is_serial = isinstance(loop, loops.FoldOp) or any(isinstance(op, loops.ScanOp) for op in loop.body.block.ops)
-        floor = _LATENCY * trips if is_serial else 0
-        alone = inner._replace(cost=max(inner.cost + trips * _LOOP, floor))
+        floor = tuning.LATENCY * trips if is_serial else 0
+        alone = inner._replace(cost=max(inner.cost + trips * tuning.LOOP, floor))
         if trips < 2:
             return alone
         lanes = self.vector_bytes // 4
         if isinstance(loop.extent, int):
             lanes = min(lanes, _power_of_two(loop.extent))
         in_lanes = _Lanes(self, loop, lanes)
-        each = in_lanes.block(loop.body.block) + _LOOP
+        each = in_lanes.block(loop.body.block) + tuning.LOOP
         across = 2 * math.log2(lanes) * len(loop.results)
-        steps = math.ceil(trips / lanes) + (0.5 if loop.limits != (0, loop.extent) else 0)
+        steps = math.ceil(trips / lanes) + (0.5 if loop.is_ragged else 0)
         if steps * each + across >= alone.cost:
             return alone
         if not in_lanes.apart:
@@ -137,15 +120,15 @@ class _Chooser:
         weight = sum(map(self.scalar, inside))
         inner_loops = [op for op in inside if isinstance(op, loops.LoopOp)]
         is_irregular = any(isinstance(op, scalars.BoundOp) and op.parent is loop.body.block for op in inside)
-        if is_irregular or loop.limits != (0, loop.extent):
+        if is_irregular or loop.is_ragged:
             return lanes
         if isinstance(loop, loops.FoldOp) and loop.extent in (2 * lanes, 4 * lanes) and weight <= 12:
             factor = int(trips) // lanes
-        elif any(op.limits != (0, op.extent) for op in inner_loops):
+        elif any(op.is_ragged for op in inner_loops):
             # Each step walks the ragged loop's indices again, which costs more than running out of registers.
-            return lanes * _power_of_two(min(min(trips, _MOST_LANES) / lanes, _MOST_RAGGED_WEIGHT / weight))
+            return lanes * _power_of_two(min(min(trips, tuning.MOST_LANES) / lanes, tuning.MOST_RAGGED_WEIGHT / weight))
         elif inner_loops:
-            keeps = any(isinstance(op, scalars.KeepOp) for op in inside)
+            keeps = any(isinstance(op, schedule.KeepOp) for op in inside)
             factor = 4 if weight <= 60 and (not keeps or max(map(self.trips, inner_loops)) <= 64) else 1
         elif any(isinstance(op, loops.WhileOp) for op in inside):
             factor = 2
@@ -154,7 +137,7 @@ class _Chooser:
             # Even a copy gains, by a whole cache line for each prefetch and narrow results packed in pairs.
             most = _power_of_two(trips // (4 * lanes) + 1) // 2
             factor = min(4 if weight <= 48 else 2 if weight <= 120 else 1, most)
-        while factor > 1 and (lanes * factor > min(trips, _MOST_LANES)):
+        while factor > 1 and (lanes * factor > min(trips, tuning.MOST_LANES)):
             factor //= 2
         return lanes * max(factor, 1)
 
@@ -180,29 +163,29 @@ class _Lanes:
         if isinstance(op, loops.LoopOp):
             cost = math.inf
             if self.varying.isdisjoint(op.operands):
-                cost = self.chooser.trips(op) * (self.block(op.body.block) + _LOOP + len(op.results))
+                cost = self.chooser.trips(op) * (self.block(op.body.block) + tuning.LOOP + len(op.results))
             self.varying.update(op.results)
             return self.cheaper_apart(op, cost) if isinstance(op, loops.FoldOp) else cost
         if isinstance(op, loops.WhileOp):
             self.varying.update((*op.body.block.args, *op.results))
-            return 2 * _WHILE_TRIPS * self.block(op.body.block)
+            return 2 * tuning.WHILE_TRIPS * self.block(op.body.block)
         if isinstance(op, loops.UpdateOp):
             return self.update(op)
         if isinstance(op, loops.ScanOp):
             self.varying.add(op.result)
             return 4 * math.log2(self.lanes) + 4 if op.parent is self.loop.body.block else 4
-        if isinstance(op, scalars.KeepOp | scalars.RecallOp):
+        if isinstance(op, schedule.KeepOp | schedule.RecallOp):
             around = op.parent_op()
             assert isinstance(around, loops.LoopOp) and isinstance(around.extent, int)
             self.varying.update(op.results)
-            return math.inf if around is not self.loop and 8 * around.extent * self.lanes > _MOST_ROW_BYTES else 1
+            return math.inf if around is not self.loop and 8 * around.extent * self.lanes > tuning.kept_bytes() else 1
         if self.varying.isdisjoint(op.operands) or not op.results:
             return self.chooser.scalar(op)
         self.varying.update(op.results)
         if isinstance(op, scalars.ReadOp):
             step = self.step(op)
             if step is None:
-                return 8 if is_table(op) else _GATHER * self.lanes / len(row_of(op)) + math.log2(len(row_of(op)))
+                return 8 if is_table(op) else tuning.GATHER * self.lanes / len(row_of(op)) + math.log2(len(row_of(op)))
             return max(2 * abs(step) - 1, 1) * self.registers(op.result)
         if isinstance(op, scalars.ApplyOp) and op.function.data in ("floordiv", "mod", "truncdiv", "rem"):
             divisor = op.operands[1].owner
@@ -213,21 +196,17 @@ class _Lanes:
 
     def cheaper_apart(self, fold: loops.FoldOp, together: float) -> float:
         """A dot product of gathered rows has lanes along the row, and the maths after it along the rows."""
-        shares_rows = any(isinstance(op, scalars.KeepOp | scalars.RecallOp) for op in fold.walk())
+        shares_rows = any(isinstance(op, schedule.KeepOp | schedule.RecallOp) for op in fold.walk())
         plan = self.chooser.loop(fold)
         if fold.parent is not self.loop.body.block or shares_rows or plan.for_each_lane:
             return together
-        cost = self.lanes * (_APART * plan.cost + 4)
+        cost = self.lanes * (tuning.APART * plan.cost + 4)
         if cost < together:
             self.apart[fold] = plan
         return min(cost, together)
 
     def step(self, op: scalars.AccessOp) -> int | None:
-        offset = op.offset
-        used = [(position, op.indices[position]) for position in scalars.slots([offset])]
-        if any(index in self.varying and index is not self.loop.variable for _, index in used):
-            return None
-        step = next((sizes.slope(offset, Slot(position)) for position, index in used if index is self.loop.variable), 0)
+        step = lane_step(op, op.offset, self.loop.variable, self.varying.__contains__)
         return step if isinstance(step, int) and abs(step) <= LONGEST_STRIDE else None
 
     def update(self, op: loops.UpdateOp) -> float:
@@ -244,4 +223,4 @@ class _Lanes:
             return self.chooser.scalar(op) * registers
         if interleaved(op, beside, step):
             return 3 * registers
-        return (_SCATTER if self.chooser.vector_bytes == 64 else _NARROW_SCATTER) * self.lanes
+        return (tuning.SCATTER if self.chooser.vector_bytes == 64 else tuning.NARROW_SCATTER) * self.lanes

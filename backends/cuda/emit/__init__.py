@@ -1,1 +1,1 @@
-"""Scheduled nests as LLVM IR for NVPTX."""
+"""Scheduled kernels as LLVM IR for NVPTX: the parts that the shared emitter is built from."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kcompile.backends.cuda.attributes import WARP
-from kcompile.backends.cuda.emit.intrinsics import BITS, SHARED, Pointer, Thread, i32
-from kcompile.backends.llvm.function import Value, constant, stored
+from kcompile.backends.cuda.emit.intrinsics import SHARED, Pointer, Thread, i32
+from kcompile.backends.cuda.tuning import WARP
+from kcompile.backends.llvm.function import BITS, Value, constant, stored
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 

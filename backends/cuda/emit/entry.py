@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from kcompile.backend import Kernel
 from kcompile.backends.cuda import alignment, ptx
 from kcompile.backends.cuda.emit import atomics, interleaving
-from kcompile.backends.cuda.emit.intrinsics import TRUE, Pointer, Thread
+from kcompile.backends.cuda.emit.intrinsics import Pointer, Thread
 from kcompile.backends.cuda.emit.line_table import LineTable
 from kcompile.backends.llvm.function import Module, Value, constant, spell_type
 from kcompile.dialects import scalars, sizes
@@ -29,6 +29,7 @@ class Warp(NamedTuple):
 
     members: Value
     unit: Size
+    records: int  # the most vectors in a record that they move together
 
 
 class Unit:
@@ -146,28 +147,14 @@ class Entry:
             or sizes.free(base) != {warp.unit}
         ):
             return None
-        if not interleaving.applies(chunks, sizes.slope(base, warp.unit), pointer.dtype.itemsize):
+        if len(chunks) > warp.records or not interleaving.applies(
+            chunks, sizes.slope(base, warp.unit), pointer.dtype.itemsize
+        ):
             return None
         own = self.code.element(pointer, self.size(base + chunks[0].start))
         return interleaving.Records(self.code, warp.members, own, len(chunks), len(chunks[0]))
 
     # ---- Checks ----
-
-    def bound(self, op: scalars.BoundOp, given: Value, size: Size, mask: Value) -> tuple[Value, Value]:
-        """The index, which is 0 where it is masked or out of range, and whether it is in range."""
-        code, limit, mode = self.code, self.size(size), op.mode.data
-        value, held = given, TRUE
-        if mode == "wrap":
-            value = code.select(code.apply("lt", given, 0), code.apply("add", given, limit), given)
-        elif mode == "clamp":
-            value = code.apply("max", code.apply("min", given, code.apply("sub", limit, 1)), 0)
-            held = TRUE if sizes.non_negative(size - 1) else code.apply("gt", limit, 0)
-        if mode in scalars.RAISING_MODES:
-            held = code.binary("icmp ult", value, limit)
-            self.fail_if(op, code.all_of(mask, code.apply("not", held)), given, limit)
-        usable = code.all_of(mask, held)
-        index = value if usable.known else code.apply("select", usable, value, 0)
-        return index, held if mask.known or held.known else code.apply("or", held, code.apply("not", mask))
 
     def fail_if(self, op: Operation, failed: Value, first: Value, second: Value) -> None:
         """The thread goes on afterwards, since a trap would end CUDA for the whole process."""

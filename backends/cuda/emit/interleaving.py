@@ -13,15 +13,13 @@ from kcompile.backends.cuda.emit.intrinsics import Pointer, Thread, i32
 from kcompile.backends.llvm.function import Value, spell_type, stored
 from kcompile.dialects.types import DType
 
-_MOST_CHUNKS = 4  # the shuffles grow with the square of this
-
 
 def applies(chunks: Sequence[range], step: object, itemsize: int) -> bool:
     """Whether the chunks are whole words that, from one thread to the next `step` elements on, leave no gap."""
     width, first = len(chunks[0]), chunks[0].start
     tiles = [range(first + k * width, first + (k + 1) * width) for k in range(len(chunks))]
     is_dense = list(chunks) == tiles and step == len(chunks) * width
-    return is_dense and 2 <= len(chunks) <= _MOST_CHUNKS and width * itemsize >= 4
+    return is_dense and len(chunks) > 1 and width * itemsize >= 4
 
 
 class Records:

@@ -7,15 +7,13 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kcompile.backends.cuda.attributes import WARP
+from kcompile.backends.cuda.tuning import WARP
 from kcompile.backends.llvm.arithmetic import Arithmetic
-from kcompile.backends.llvm.function import Module, Value, constant, spell_type, stored
+from kcompile.backends.llvm.function import BITS, Module, Value, constant, spell_type, stored
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 
 GLOBAL, SHARED = 1, 3
-TRUE = constant(True, DType.BOOL)
-BITS = {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}
 
 _IMPURE = ("load", "atomicrmw", "cmpxchg", "call i32 @llvm.nvvm.shfl", "call i32 @llvm.nvvm.vote")
 
@@ -87,20 +85,8 @@ class Thread(Arithmetic):
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[list[Value]]:
-        """A loop that runs at least once. The body puts in the list whether to go round again."""
-        body, after, again = self.new_block("repeat"), self.new_block("after"), list[Value]()
-        self.jump(body)
-        self.block = body
-        with self.scope():
+        with super().repeat() as again, self.scope():
             yield again
-        self.branch(again[0], body, after)
-        self.block = after
-
-    def all_of(self, *conditions: Value) -> Value:
-        result = TRUE
-        for condition in dict.fromkeys(conditions):
-            result = condition if result.known else result if condition.known else self.binary("and", result, condition)
-        return result
 
     # ---- Where a GPU's arithmetic differs ----
 

@@ -5,27 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kcompile.backends.cuda.attributes import KernelPlan, Store, copy_dtype
 from kcompile.backends.cuda.emit import atomics
 from kcompile.backends.cuda.emit.entry import Entry, Warp
-from kcompile.backends.cuda.emit.intrinsics import BITS, Pointer, i32
-from kcompile.backends.llvm.function import Value, constant
-from kcompile.dialects import primitives
+from kcompile.backends.cuda.emit.intrinsics import Pointer, i32
+from kcompile.backends.llvm.function import BITS, Value, neutral
+from kcompile.dialects import loops
+from kcompile.dialects.schedule import KernelPlan, Store
 from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import DType
+from kcompile.dialects.types import DType, type_of
 
 
 class Destination(NamedTuple):
     buffer: Pointer
     combiner: str
     numel: Size
-
-    @property
-    def neutral(self) -> Value:
-        """-0.0 for a sum, since 0.0 would turn a -0.0 that it is added to into 0.0."""
-        dtype = self.buffer.dtype
-        is_float_sum = self.combiner == "add" and dtype.is_float
-        return constant(-0.0 if is_float_sum else primitives.identity(self.combiner, dtype), dtype)
 
 
 class Batch(NamedTuple):
@@ -37,24 +30,27 @@ class Batch(NamedTuple):
 
 
 class Stores:
-    def __init__(self, entry: Entry, plan: KernelPlan, destinations: Sequence[Destination]) -> None:
-        self.entry, self.size, self.plan, self.destinations = entry, entry.size, plan, destinations
-        self.code = code = entry.code
-        self.totals = {
-            target: code.variable(destinations[target].neutral)
-            for target, store in enumerate(plan.stores)
-            if store is Store.TOTAL
-        }
+    def __init__(self, entry: Entry, plan: KernelPlan) -> None:
+        self.entry, self.size, self.plan, self.code = entry, entry.size, plan, entry.code
+        code, kernel = entry.code, entry.kernel
+        combiners = kernel.op.combiners if isinstance(kernel.op, loops.NestOp) else ()
+        self.destinations = [
+            Destination(entry.pointers[buffer], combiner.data, entry.scaled(type_of(buffer).numel))
+            for buffer, combiner in zip(kernel.launch.buffers, combiners, strict=False)
+        ]
+        self.totals = {k: code.variable(self.neutral(k)) for k, r in enumerate(plan.results) if r.store is Store.TOTAL}
         self.copies: dict[int, Pointer] = {}
-        for target, capacity in plan.copies.items():
-            destination = destinations[target]
-            copy = self.copies[target] = code.shared(
-                copy_dtype(destination.combiner, destination.buffer.dtype), capacity
-            )
-            with code.loop(code.thread, self.count(target), code.threads) as position:
-                code.store(code.element(copy, position), [destination.neutral])
+        for target, result in enumerate(plan.results):
+            if result.store is Store.SHARED:
+                dtype = DType.F64 if result.wide else self.destinations[target].buffer.dtype
+                copy = self.copies[target] = code.shared(dtype, result.capacity)
+                with code.loop(code.thread, self.count(target), code.threads) as position:
+                    code.store(code.element(copy, position), [self.neutral(target)])
         if self.copies:
             code.barrier()
+
+    def neutral(self, target: int) -> Value:
+        return neutral(self.destinations[target].combiner, self.destinations[target].buffer.dtype)
 
     def count(self, target: int) -> Value:
         return self.code.cast(self.size(self.destinations[target].numel), DType.I32)
@@ -64,7 +60,7 @@ class Stores:
         buffer, combiner, _ = self.destinations[target]
         memory = self.copies.get(target, buffer)
         values = [code.cast(value, memory.dtype) for _, value in updates]
-        if self.plan.stores[target] is Store.PLAIN:
+        if self.plan.result(target).store in (Store.PLAIN, Store.ELECTED):
             with code.when(mask):
                 self.plain(buffer, combiner, base, dict(updates), warp if mask.known and combiner == "set" else None)
             return
@@ -73,7 +69,7 @@ class Stores:
                 for value in values:
                     code.set(self.totals[target], code.combine(combiner, code.get(self.totals[target]), value))
             return
-        if warp and target in self.plan.runs:
+        if warp and self.plan.result(target).runs:
             key = code.apply("select", mask, self.size(base), DType.I64.limits[0])
             ends_run, values = atomics.combine_runs(code, combiner, warp.members, key, values)
             mask = code.all_of(mask, ends_run)
@@ -112,5 +108,5 @@ class Stores:
             bits = BITS[dtype.itemsize]
             with code.loop(code.thread, self.count(target), code.threads) as position:
                 value = code.cast(code.load(code.element(copy, position))[0], dtype)
-                with code.when(code.apply("ne", code.bitcast(value, bits), code.bitcast(destination.neutral, bits))):
+                with code.when(code.apply("ne", code.bitcast(value, bits), code.bitcast(self.neutral(target), bits))):
                     atomics.update(code, destination.combiner, code.element(destination.buffer, position), value)

@@ -1,8 +1,7 @@
-"""The GPU schedule: expects fused nests, and leaves each as one launch with its threads' work marked on its loops.
+"""The GPU schedule: expects fused nests, and leaves each as one launch with its threads' work planned.
 
 What needs the whole grid to finish first, such as a fill or the partial sums of a reduction, becomes a nest of its own.
-`attributes` describes the marks; `teams` places loops, `traffic` finds vectors, and the others reshape
-reductions, folds and scatters.
+`teams` places loops, `traffic` finds vectors, `plans` records both, and the others reshape reductions and scatters.
 """
 
 from __future__ import annotations
@@ -15,23 +14,21 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from kcompile.backends.cuda import tuning
 from kcompile.backends.cuda.schedule import folds, reductions, scatters, teams
 from kcompile.backends.cuda.schedule.cursor import Cursor
-from kcompile.backends.cuda.schedule.marks import write_marked
-from kcompile.dialects import launches, loops
+from kcompile.backends.cuda.schedule.plans import write_planned
+from kcompile.dialects import loops
 from kcompile.dialects.host import hints_around
-from kcompile.dialects.queries import device_of, runs_on
+from kcompile.dialects.procedures import ProcedureOp
+from kcompile.dialects.queries import device_of, outermost, runs_on
+from kcompile.dialects.schedule import KernelPlan, LoopPlan, Sharing, Sort
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, tabulate
 from kcompile.nests.reader import read_nest
 from kcompile.nests.scalars import Read, at_line
-
-# Every block computes what stands outside the loops for itself, which is tolerable up to 16 steps for each thread.
-_WORK_OF_A_BLOCK = 4096
-# Partial results are written and read again. With chunks this long they add a sixteenth to the traffic.
-_SHORTEST_CHUNK = 32
 
 
 @dataclass(frozen=True)
@@ -42,15 +39,18 @@ class ScheduleCuda(ModulePass):
     deterministic: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        kernels = [inner for inner in op.walk() if isinstance(inner, loops.NestOp | loops.GroupOp)]
-        for kernel in kernels:
-            if runs_on(kernel, "cuda") and "threads" not in kernel.attributes:
-                cursor = Cursor(kernel, device_of(kernel), hints_around(kernel), self.deterministic, _schedule)
-                with at_line(line_of(kernel)):
-                    if isinstance(kernel, loops.NestOp):
-                        _replace(cursor, kernel)
-                    else:
-                        _check_keys(cursor, kernel)
+        for kernel in outermost(op, loops.KernelOp):
+            if not runs_on(kernel, "cuda") or KernelPlan.of(kernel).block:
+                continue
+            cursor = Cursor(kernel, device_of(kernel), hints_around(kernel), self.deterministic, _schedule)
+            with at_line(line_of(kernel)):
+                if isinstance(kernel, loops.NestOp):
+                    _replace(cursor, kernel)
+                elif isinstance(kernel, loops.GroupOp) and KernelPlan.of(kernel).sort is Sort.NONE:
+                    _check_keys(cursor, kernel)
+                elif isinstance(kernel, ProcedureOp):
+                    KernelPlan.amend(kernel, block=tuning.BLOCK)
+                    LoopPlan.amend(kernel.loop, threads=Sharing.GRID)
 
 
 def _replace(cursor: Cursor, op: loops.NestOp) -> None:
@@ -64,8 +64,7 @@ def _replace(cursor: Cursor, op: loops.NestOp) -> None:
 
 def _check_keys(cursor: Cursor, op: loops.GroupOp) -> None:
     """The sort itself is torch's, so a nest before it checks the keys."""
-    if isinstance(op.parent_op(), launches.LaunchOp):
-        return
+    KernelPlan.amend(op, sort=Sort.LIBRARY)
     keys, groups = op.keys, type_of(op.offsets).shape[0] - 1
     type = cursor.temporary(DType.I64, type_of(keys).shape)
     checked = tabulate(type, lambda at: build.index(build.bound(build.read(keys, at), groups, op.mode.data)))
@@ -75,8 +74,8 @@ def _check_keys(cursor: Cursor, op: loops.GroupOp) -> None:
 def _schedule(cursor: Cursor, nest: Nest) -> Sequence[SSAValue]:
     reductions.as_folds(cursor, nest)
     scatters.fill_starts(cursor, nest)
-    exclusive = scatters.make_repeatable(cursor, nest) if cursor.deterministic else set()
-    stores, copies = scatters.choose_stores(cursor, nest, exclusive)
+    elected = scatters.make_repeatable(cursor, nest) if cursor.deterministic else set()
+    stores = scatters.choose_stores(cursor, nest, elected)
     teams.unroll_tiny_loops(nest)
     folds.flatten(nest)
     folds.balance(cursor, nest)
@@ -85,7 +84,7 @@ def _schedule(cursor: Cursor, nest: Nest) -> Sequence[SSAValue]:
     everything, apart = nest.results, _scalars_to_move(nest)
     done = dict(zip(apart, cursor.emit(*apart), strict=True)) if apart else {}
     nest.results = [result for result in everything if result not in done]
-    done.update(zip(nest.results, cursor.insert(write_marked(cursor, nest, stores, copies)), strict=True))
+    done.update(zip(nest.results, cursor.insert(write_planned(cursor, nest, stores)), strict=True))
     return [done[result] for result in everything]
 
 
@@ -105,14 +104,14 @@ def _relieve_block(cursor: Cursor, nest: Nest) -> bool:
         fold
         for fold in outside
         if fold.variable.extent not in cursor.settled
-        and (folds.work(cursor, fold) > _WORK_OF_A_BLOCK or not isinstance(fold.variable.extent, int))
+        and (folds.work(cursor, fold) > tuning.WORK_OF_A_BLOCK or not isinstance(fold.variable.extent, int))
     ]
     if not (first := folds.lowest(long)):
         return False
     lengths = {}
     for fold in first:
         work = folds.work(cursor, fold)
-        per_chunk = max(_WORK_OF_A_BLOCK, work // 1024)
+        per_chunk = max(tuning.WORK_OF_A_BLOCK, work // 1024)
         lengths[fold] = folds.chunk_length(fold, max(per_chunk * cursor.length(fold) // max(work, 1), 1))
     remaining = folds.cut(cursor, nest, lengths, chunks_outermost=True)
     if remaining and (len(long) > len(first) or teams.groups(nest)):
@@ -130,7 +129,7 @@ def _relieve_teams(cursor: Cursor, nest: Nest) -> bool:
             return True
         whole = [fold for fold in layout.folds if not fold.is_ragged]
         first = folds.lowest(whole)
-        wanted = {fold: max(cursor.length(fold) // factor, _SHORTEST_CHUNK) for fold in first}
+        wanted = {fold: max(cursor.length(fold) // factor, tuning.SHORTEST_CHUNK) for fold in first}
         lengths = {fold: folds.chunk_length(fold, n) for fold, n in wanted.items() if cursor.length(fold) >= 3 * n}
         remaining = folds.cut(cursor, nest, lengths, chunks_outermost=not layout.lanes) if lengths else first
         # What is left of a fold can stay where it is only if nothing else makes the same threads repeat it.

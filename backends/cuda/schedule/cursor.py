@@ -14,9 +14,6 @@ from kcompile.dialects.types import DType, TensorType
 from kcompile.nests.nest import Nest, Result
 from kcompile.nests.scalars import Fold, Var, bounds_in
 
-# An H100 holds 270,000 threads. About a quarter of that, with 16-byte loads in flight, is needed to use its bandwidth.
-ENOUGH_THREADS = 1 << 16
-
 
 @dataclass
 class Cursor:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
+from kcompile.backends.cuda import tuning
 from kcompile.backends.cuda.schedule.cursor import Cursor, power_of_two
 from kcompile.dialects import primitives, sizes
 from kcompile.dialects.accesses import unravel
@@ -19,12 +20,6 @@ from kcompile.nests.nest import Nest, Result, Update, variables
 from kcompile.nests.rewriting import Rewrite, substitute
 from kcompile.nests.scalars import Carried, Final, Fold, Node, Scan, Var, at_line, bounds_in, raises, walk
 
-TINY = 4  # a loop this short is written out
-
-# A row costs one thread two chunks, and a step for each further one. The sum is least near the root of a hub's length.
-_RAGGED_CHUNK = 128
-_FEW_ENTRIES = 1 << 14
-
 
 def rewrite(nest: Nest, hook: Callable[[Node], Node | None]) -> None:
     change = Rewrite(hook=hook)
@@ -32,7 +27,7 @@ def rewrite(nest: Nest, hook: Callable[[Node], Node | None]) -> None:
 
 
 def is_tiny(variable: Var) -> bool:
-    return isinstance(variable.extent, int) and 0 < variable.extent <= TINY
+    return isinstance(variable.extent, int) and 0 < variable.extent <= tuning.TINY
 
 
 def flatten(nest: Nest) -> None:
@@ -157,7 +152,7 @@ def balance(cursor: Cursor, nest: Nest) -> None:
     ragged = [fold for fold in outer_folds(list(nest.updates)) if bounds_in(fold.start, fold.stop)]
     for fold in lowest(ragged):
         has_one_row = len(sizes.free(fold.start)) == 1 and sizes.free(fold.start) == sizes.free(fold.stop)
-        if has_one_row and cursor.estimate(fold.variable.extent) >= _FEW_ENTRIES:
+        if has_one_row and cursor.estimate(fold.variable.extent) >= tuning.FEW_ENTRIES:
             kin.setdefault((fold.variable, fold.start, fold.stop), []).append(fold)
     balanced: dict[Node, Node] = {}
     for folds in kin.values():
@@ -181,7 +176,7 @@ def _last_row_before(row: Var, start: Size, position: Size, has_rows: Node) -> S
 def _balanced(cursor: Cursor, folds: Sequence[Fold], order: Sequence[Var]) -> dict[Node, Node]:
     entry, start, stop = folds[0].variable, folds[0].start, folds[0].stop
     (row,) = sizes.free(start)
-    size = _RAGGED_CHUNK
+    size = tuning.RAGGED_CHUNK
     chunk, step = Var(entry.extent // size), Var(size)
     has_rows = build.non_negative(row.extent - 1)
     owner = _last_row_before(row, start, chunk * size, has_rows)

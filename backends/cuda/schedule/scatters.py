@@ -7,20 +7,17 @@ from dataclasses import replace
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
-from kcompile.backends.cuda.attributes import Store, copy_dtype
+from kcompile.backends.cuda import tuning
 from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import loops, sizes
 from kcompile.dialects.accesses import ravel, unravel
+from kcompile.dialects.schedule import KernelPlan, ResultPlan, Sort, Store
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
 from kcompile.nests.rewriting import substitute
 from kcompile.nests.scalars import Fold, Scan, Var, at_line, raises, walk
-
-_SHARED_BYTES = 32 << 10  # of the 48 KiB that a block may have without asking
-# Each block clears and flushes a whole copy, which pays only if many more updates than that go into it.
-_UPDATES_PER_ELEMENT = 256
 
 
 def fill_starts(cursor: Cursor, nest: Nest) -> None:
@@ -55,44 +52,43 @@ def is_contended(result: Result) -> bool:
     return len(result.updates) > 1 or not all(map(_reaches_each_once, result.updates))
 
 
-def choose_stores(cursor: Cursor, nest: Nest, exclusive: set[Result]) -> tuple[dict[Result, Store], dict[Result, int]]:
-    """Also gives the size of each copy in shared memory."""
-    stores, copies, room = {}, {}, _SHARED_BYTES
+def choose_stores(cursor: Cursor, nest: Nest, elected: set[Result]) -> dict[Result, ResultPlan]:
+    plans, room = {}, tuning.SHARED_BYTES
     for result in nest.results:
         numel, dtype = result.type.numel, result.type.dtype
         capacity = numel if isinstance(numel, int) else max(2 * cursor.estimate(numel), 1024)
-        copy_bytes = capacity * copy_dtype(result.combiner, dtype).itemsize
+        # The elements of a copy in shared memory each take many terms, which a sum in f32 would lose.
+        wide = (result.combiner, dtype) == ("add", DType.F32)
+        copy_bytes = capacity * (8 if wide else dtype.itemsize)
         updates = sum(cursor.count(update.loops) for update in result.updates)
-        if result in exclusive or not is_contended(result):
-            stores[result] = Store.PLAIN
+        is_crowded = updates >= tuning.UPDATES_PER_ELEMENT * max(cursor.estimate(numel), 4)
+        if result in elected or not is_contended(result):
+            plans[result] = ResultPlan(Store.ELECTED if result in elected else Store.PLAIN)
         elif result.combiner == "set":
-            stores[result] = Store.RACING
+            plans[result] = ResultPlan(Store.RACING)
         elif numel == 1 and not dtype.is_half:
-            stores[result] = Store.TOTAL
-        elif dtype.itemsize < 4:
-            stores[result] = Store.ATOMIC
-        elif 0 < copy_bytes <= room and updates >= _UPDATES_PER_ELEMENT * max(cursor.estimate(numel), 4):
-            stores[result] = Store.SHARED
-            copies[result] = capacity
+            plans[result] = ResultPlan(Store.TOTAL, rounds=tuning.ROUNDS)
+        elif dtype.itemsize >= 4 and 0 < copy_bytes <= room and is_crowded:
+            plans[result] = ResultPlan(Store.SHARED, wide, capacity=capacity)
             room -= copy_bytes
         else:
-            stores[result] = Store.ATOMIC
-    return stores, copies
+            plans[result] = ResultPlan(Store.ATOMIC)
+    return plans
 
 
 def make_repeatable(cursor: Cursor, nest: Nest) -> set[Result]:
     """Rewrites the results that depend on the order of threads. Returns those that are then stored by one thread."""
-    exclusive = set()
+    elected = set()
     for result in filter(is_contended, nest.results):
         if result.combiner == "set":
             result.updates = [_last_only(cursor, result, update) for update in result.updates]
-            exclusive.add(result)
+            elected.add(result)
         elif result.type.dtype.is_float and result.combiner in ("add", "mul"):
             *earlier, last = result.updates
             for update in earlier:
                 (result.init,) = cursor.emit(replace(result, updates=[_gathered(cursor, result, update)]))
             result.updates = [_gathered(cursor, result, last)]
-    return exclusive
+    return elected
 
 
 def _last_only(cursor: Cursor, result: Result, update: Update) -> Update:
@@ -140,6 +136,7 @@ def _gathered(cursor: Cursor, result: Result, update: Update) -> Update:
             (key_tensor,) = cursor.emit(keys)
         types = [cursor.temporary(DType.I64, [groups + 2]), keys.type]  # the last group holds what is masked
         sort = loops.GroupOp.create(operands=[key_tensor], result_types=types, properties={"mode": StringAttr("raise")})
+        KernelPlan.amend(sort, sort=Sort.LIBRARY)
         sort.location = cursor.op.location
         offsets, order = cursor.insert(sort)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kcompile.backends.cuda import alignment
-from kcompile.backends.cuda.attributes import WARP
+from kcompile.backends.cuda import alignment, tuning
 from kcompile.backends.cuda.schedule import folds, traffic
-from kcompile.backends.cuda.schedule.cursor import ENOUGH_THREADS, Cursor, power_of_two
+from kcompile.backends.cuda.schedule.cursor import Cursor, power_of_two
+from kcompile.backends.cuda.tuning import ENOUGH_THREADS, WARP
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
 from kcompile.dialects.sizes import Size
@@ -18,10 +18,6 @@ from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable
 from kcompile.nests.scalars import TRUE, Bound, Fold, Node, Read, Scan, Var, While, bounds_in
-
-LARGEST_TEAM = 512  # which leaves each thread 128 registers
-STEPS = 4  # vectors for each lane of a team: enough to keep loads in flight, few enough to keep a row in registers
-_LONG = 32  # steps of one thread beyond which more threads are worth another kernel
 
 
 def groups(nest: Nest) -> list[list[Update]]:
@@ -140,10 +136,10 @@ class Layout:
             return 1
         leading = max(sorted(self.lanes, key=lambda v: v.order), key=lambda v: (self.votes[v], self.lengths[v]))
         vectors = -(-self.lengths[leading] // widths.get(leading, 1))
-        team = min(power_of_two(vectors), max(WARP, power_of_two(-(-vectors // STEPS))))
+        team = min(power_of_two(vectors), max(WARP, power_of_two(-(-vectors // tuning.STEPS))))
         while team < vectors and team * self.cursor.count(self.rows) < ENOUGH_THREADS:
             team *= 2
-        return min(team, LARGEST_TEAM)
+        return min(team, tuning.LARGEST_TEAM)
 
     def starvation(self) -> int:
         """How many times more threads the group could use; 1 if it has enough, or if each has little to do."""
@@ -153,8 +149,8 @@ class Layout:
         inner = (self.cursor.count(set(update.loops) - set(self.rows)) for update in self.updates)
         folded = (folds.work(self.cursor, fold) * self.cursor.count(fold.free - set(self.rows)) for fold in self.folds)
         steps = max(*inner, *folded, 1) // (team * width if self.lanes else 1)
-        is_starved = steps > _LONG and threads < ENOUGH_THREADS
-        return max(1, min(4 * ENOUGH_THREADS // threads, steps // STEPS)) if is_starved else 1
+        is_starved = steps > tuning.LONG and threads < ENOUGH_THREADS
+        return max(1, min(4 * ENOUGH_THREADS // threads, steps // tuning.STEPS)) if is_starved else 1
 
     def separate(self) -> bool:
         """Gives updates with different loops different outermost ones, so that all their loops can be rows."""

@@ -18,8 +18,9 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from kcompile import backend
 from kcompile.dialects import host
-from kcompile.passes.fusion.costs import Costs
+from kcompile.passes.fusion.costs import Estimator
 from kcompile.passes.fusion.planner import fuse_block
 
 
@@ -27,7 +28,12 @@ from kcompile.passes.fusion.planner import fuse_block
 class Fuse(ModulePass):
     name = "fuse"
 
+    costs: backend.Costs = backend.Costs()
+    target: str | None = None
+    """For `kcompile-opt`: the backend whose costs to take instead."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        costs = backend.find(self.target).costs() if self.target else self.costs
         for function in op.ops:
             if isinstance(function, host.FuncOp):
-                fuse_block(function.body.block, Costs(function.hints))
+                fuse_block(function.body.block, Estimator(function.hints, costs))

@@ -1,4 +1,4 @@
-"""What computing a map again costs, against storing it. The unit is one simple operation on one vector lane."""
+"""What computing a map again costs, against storing it. The unit is that of the target's `Costs`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from kcompile.backend import Costs
 from kcompile.dialects import sizes
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.sizes import Size
@@ -15,15 +16,10 @@ from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests.nest import Update
 from kcompile.nests.scalars import Apply, Fold, Node, NonNegative, Read, Var, While, bounds_in, walk
 
-# A core does about 32 lane operations a cycle, and streams about 16 bytes a cycle from its caches and 6 from memory.
-_CACHED_BYTE, _STREAMED_BYTE = 2, 5
-_CACHE_BYTES = 8 << 20
-# An element at a computed place takes about a cycle, where the rest of its vector does not come along.
-GATHER = 32
 # The size seen first says little about the sizes to come, so a symbol counts as at least this.
 _LEAST_SYMBOL = 256
-_WHILE_TRIPS = 16
-_LARGEST_CONE = 48
+_WHILE_TRIPS = 16  # A bisection of 65,536 entries.
+_LARGEST_CONE = 48  # Past this many tensors a map's cost is one total, which keeps the time to compile linear.
 
 
 class Nesting(NamedTuple):
@@ -64,8 +60,9 @@ def _total(costs: Iterable[Cost]) -> Cost:
     return Cost(*(min(sum(parts), 1e9) for parts in zip(*costs, strict=True)))
 
 
-class Costs:
-    def __init__(self, hints: Mapping[str, int]) -> None:
+class Estimator:
+    def __init__(self, hints: Mapping[str, int], machine: Costs) -> None:
+        self.machine = machine
         self.hints = {name: max(hint, _LEAST_SYMBOL) if hint > 64 else hint for name, hint in hints.items()}
         self.of_maps: dict[SSAValue, Cost] = {}
         self._cones: dict[SSAValue, dict[object, Cost]] = {}
@@ -87,8 +84,8 @@ class Costs:
 
     def element(self, type: TensorType) -> float:
         """Of moving one element of a stored tensor."""
-        itemsize = type.dtype.itemsize
-        return itemsize * (_CACHED_BYTE if self.count(type.numel) * itemsize <= _CACHE_BYTES else _STREAMED_BYTE)
+        is_cached = self.count(type.numel) * type.dtype.itemsize <= self.machine.cache_bytes
+        return type.dtype.itemsize * (self.machine.cached_byte if is_cached else self.machine.streamed_byte)
 
     def is_gather(self, read: Read) -> bool:
         """Whether neighbouring elements of the reader are not neighbours in what it reads."""
@@ -126,7 +123,7 @@ class Costs:
         cone: dict[object, Cost] = {value: Cost(arithmetic, nodes=len(nodes), folds=len(trips))}
         for (tensor, is_gather), shares in reads.items():
             if is_gather or tensor not in self.of_maps:
-                moved = GATHER * sum(shares) if is_gather else self.element(type_of(tensor)) * max(shares)
+                moved = self.machine.gather * sum(shares) if is_gather else self.element(type_of(tensor)) * max(shares)
                 cone[value if is_gather else None, tensor] = Cost(
                     memory=moved, reads=sum(shares), gathers=is_gather * sum(shares)
                 )
@@ -152,7 +149,7 @@ class Costs:
         total *= math.prod(self.chosen(loop, conditions) for loop in loops[:depth])
         if is_ragged and depth == len(loops) > 1 and loops[-1] not in read.free:
             # The innermost loop becomes the lanes of a vector, around the fold.
-            total /= min(self.count(loops[-1].extent), 64)
+            total /= min(self.count(loops[-1].extent), self.machine.widest_row)
         return total
 
     def chosen(self, loop: Var, conditions: Sequence[Size]) -> int:

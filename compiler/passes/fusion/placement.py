@@ -14,9 +14,6 @@ from kcompile.nests.scalars import Var
 from kcompile.passes.fusion.groups import Group
 from kcompile.passes.fusion.stages import RAGGED, Stage, Stages, order_by_offset
 
-# A loop shorter than this would leave threads idle, and a stage smaller than this costs less than its launch.
-_FEW = 256
-
 
 class Placement:
     def __init__(self, stages: Stages, written: set[SSAValue]) -> None:
@@ -78,7 +75,7 @@ class Placement:
             return None
         readers = set(self.readers.get(stage.value, ())) if stage.value else set()
         deadline = self.needed[stage.value][0] if stage.value in self.needed else math.inf
-        is_small = self.costs.iterations(updates[0].loops) <= _FEW
+        is_small = self.costs.iterations(updates[0].loops) <= self.costs.machine.few_iterations
         too_late = False
         for group in reversed(self.groups):
             too_late = too_late or group.position >= deadline or self.blocks_update_in_place(stage, group.position)
@@ -110,7 +107,7 @@ class Placement:
         # The rows and the entries of a ragged loop divide each other only by chance.
         if outer is None or theirs is None or (group.sources | stage.sources) & RAGGED:
             return False
-        if min(self.costs.count(outer.extent), self.costs.count(theirs.extent)) < _FEW:
+        if min(self.costs.count(outer.extent), self.costs.count(theirs.extent)) < self.costs.machine.few_iterations:
             return False
         if (factor := sizes.exact_quotient(theirs.extent, outer.extent)) is not None:
             group.restructure(lambda update: transforms.factored(update, theirs, factor))

@@ -12,7 +12,7 @@ from kcompile.nests import transforms
 from kcompile.nests.scalars import Fold, Read
 from kcompile.nests.writer import write_nest
 from kcompile.passes.fusion import coverage
-from kcompile.passes.fusion.costs import GATHER, Costs, Nesting
+from kcompile.passes.fusion.costs import Estimator, Nesting
 from kcompile.passes.fusion.groups import Group
 from kcompile.passes.fusion.placement import Placement
 from kcompile.passes.fusion.stages import Stage, Stages
@@ -20,14 +20,10 @@ from kcompile.passes.fusion.stages import Stage, Stages
 # The code, in nodes, that inlining one map may copy. This keeps compile time linear.
 _MOST_COPIED = 600
 _MOST_FOLDS = 4
-# What a kernel of its own costs, so that a handful of elements is computed again rather than stored.
-_LAUNCH = 4000
-# What a vector's worth of arithmetic costs where it must run one element at a time.
-_SCALAR = 6
 _PURE = host.NumberOp | host.ItemOp | launches.ViewOp
 
 
-def fuse_block(block: Block, costs: Costs) -> None:
+def fuse_block(block: Block, costs: Estimator) -> None:
     for op in block.ops:
         if isinstance(op, host.IfOp | host.WhileOp):
             for region in op.regions:
@@ -39,7 +35,7 @@ def fuse_block(block: Block, costs: Costs) -> None:
 
 
 class _Planner:
-    def __init__(self, block: Block, costs: Costs) -> None:
+    def __init__(self, block: Block, costs: Estimator) -> None:
         self.block = block
         self.costs = costs
         self.ops = list(block.ops)
@@ -144,29 +140,33 @@ class _Planner:
         too_long = too_long or (in_a_pass and cost.folds > 2 and any(group.folds >= _MOST_FOLDS for group in groups))
         if too_long or (len(uses) - 1) * cost.nodes > _MOST_COPIED * (4 if len(uses) == 2 else 1):
             return "inlining it would make the code too long"
-        elements, moved = self.costs.count(type.numel), self.costs.element(type)
+        machine, elements, moved = self.costs.machine, self.costs.count(type.numel), self.costs.element(type)
         # Storing computes each element once, and so does the first read that is inlined.
-        inlined, stored = 0.0, _LAUNCH + elements * (cost.arithmetic + cost.memory + moved)
+        inlined, stored = 0.0, machine.launch + elements * (cost.arithmetic + cost.memory + moved)
         for group in groups:
             fresh: float = elements
             for read, around in group.reads[stage.value].items():
                 times = self.costs.evaluations(read, around)
                 inlined += times * cost.arithmetic * self.scalar_penalty(read, around)
                 if self.costs.is_gather(read):
-                    inlined += times * max(cost.reads * GATHER, cost.memory)
-                    stored += times * GATHER
+                    inlined += times * max(cost.reads * machine.gather, cost.memory)
+                    stored += times * machine.gather
                     continue
                 # What one kernel reads again is still in its cache.
                 first = min(times, fresh)
-                inlined += first * cost.memory + (times - first) * (cost.reads + cost.gathers * GATHER)
+                inlined += first * cost.memory + (times - first) * (cost.reads + cost.gathers * machine.gather)
                 stored += first * moved + times - first
                 fresh -= first
         return None if inlined <= stored else "computing it again at each read would cost more than storing it"
 
-    def scalar_penalty(self, read: Read, around: Nesting) -> int:
+    def scalar_penalty(self, read: Read, around: Nesting) -> float:
         """Inside a ragged fold, what does not vary along the row runs one element at a time."""
         in_ragged = any(fold.is_ragged and fold.variable in read.free for fold in around.folds)
-        return _SCALAR if in_ragged and len(around.loops) > 1 and around.loops[-1] not in read.free else 1
+        return (
+            self.costs.machine.scalar
+            if in_ragged and len(around.loops) > 1 and around.loops[-1] not in read.free
+            else 1
+        )
 
     def put_rows_outermost(self, stage: Stage, group: Group) -> None:
         """A softmax down a middle dimension runs that loop innermost, so that its folds run once."""
@@ -184,7 +184,7 @@ class _Planner:
             and tuple(order) != loops_
             and is_fold
             and loops_[-1] in rows
-            and self.costs.iterations(order[len(rows) :]) <= 256
+            and self.costs.iterations(order[len(rows) :]) <= self.costs.machine.short_column
         ):
             group.restructure(lambda update: transforms.reloop(update, {}, order))
 

@@ -14,16 +14,8 @@ from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import Apply, Fold, Node, Place, Read, Var, at_line, walk
-from kcompile.passes.fusion.costs import Costs
+from kcompile.passes.fusion.costs import Estimator
 
-# A fold this short is unrolled, or one vector.
-_SHORT = 32
-# Down a column, a fold touches a new cache line each step; this many stay in the first-level cache between passes.
-_SHORT_COLUMN = 256
-# A fold that no loop surrounds runs once on every thread.
-_SHORT_TOTAL = 4096
-# Fewer rows than this cannot keep the threads busy, so long ones are split among them.
-_FEW_ROWS, _MUCH_WORK = 16, 1 << 20
 # With more terms for each element, one long sum would round worse than two, and save little.
 _FEW_TERMS = 32
 
@@ -52,7 +44,7 @@ class Stage:
 
 
 class Stages:
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: Estimator) -> None:
         self.costs = costs
         self.by_value: dict[SSAValue, Stage] = {}
         self._bits: dict[SSAValue, int] = {}
@@ -159,18 +151,22 @@ class Stages:
         yield self._add(value, result, position, line)
 
     def _accumulates(self, kept: list[Var], reduced: list[Var], term: Node) -> bool:
-        rows, length = self.costs.iterations(kept), self.costs.iterations(reduced)
+        machine, rows, length = self.costs.machine, self.costs.iterations(kept), self.costs.iterations(reduced)
         # A length that changes may grow.
         may_grow = not all(isinstance(loop.extent, int) for loop in reduced)
         if may_grow and (not kept or self.by_stride([*kept, *reduced], term)[-1] in kept):
             return True
-        if rows < _FEW_ROWS and length > rows and self.costs.work(Update((*kept, *reduced), (), term)) > _MUCH_WORK:
+        if (
+            rows < machine.few_rows
+            and length > rows
+            and self.costs.work(Update((*kept, *reduced), (), term)) > machine.much_work
+        ):
             return True
-        if length <= _SHORT:
+        if length <= machine.short_fold:
             return False
         if not kept:
-            return length > _SHORT_TOTAL
-        return self.by_stride([*kept, *reduced], term)[-1] in kept and length > _SHORT_COLUMN
+            return length > machine.short_total
+        return self.by_stride([*kept, *reduced], term)[-1] in kept and length > machine.short_column
 
     def by_stride(self, variables: list[Var], value: Node) -> tuple[Var, ...]:
         """The order of loops that walks the largest tensor that `value` reads as it lies in memory."""
@@ -181,7 +177,7 @@ class Stages:
         return order_by_offset(variables, type_of(largest.tensor).offset(largest.coordinates), self.costs)
 
 
-def order_by_offset(variables: list[Var], offset: sizes.Size, costs: Costs) -> tuple[Var, ...]:
+def order_by_offset(variables: list[Var], offset: sizes.Size, costs: Estimator) -> tuple[Var, ...]:
     """Longest step first. A variable without a plain step stays where it is."""
     steps = {variable: sizes.slope(offset, variable) for variable in variables}
     plain = {

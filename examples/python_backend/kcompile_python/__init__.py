@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kcompile.backend import Allocator, Backend, Code, Failure, Runner
-from kcompile.host.kernels import Kernel
+from kcompile.backend import Allocator, Backend, Code, Failure, Kernel, Runner
 from kcompile_python import runtime
 from kcompile_python.source import source_of
 

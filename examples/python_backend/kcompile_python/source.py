@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from kcompile.backend import Kernel
 from kcompile.dialects import loops, primitives, procedures, scalars, sizes
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import Number
 from kcompile.dialects.types import DType, dtype_of
-from kcompile.host.kernels import Kernel
 
 
 def source_of(kernel: Kernel) -> str:

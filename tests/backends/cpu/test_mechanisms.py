@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from differential import assert_same, check, check_raises
 
 import kcompile
-from kcompile.backends.cpu import machine
-from kcompile.backends.cpu.emit import nests
+from kcompile.backends.cpu import machine, tuning
 
 
 def quarters(*shape):
@@ -25,7 +24,7 @@ def pairs(count=5003):
 
 def test_the_maths_after_a_dot_product_runs_across_rows(processor, guarded):
     compiled = check(scores, *pairs(), target="cpu", kernels=1)
-    assert "for_each_lane" in kcompile.emit(compiled, "host", *pairs())
+    assert "each_lane" in kcompile.emit(compiled, "host", *pairs())
 
 
 def test_an_index_in_the_last_lanes_is_checked(processor):
@@ -76,7 +75,7 @@ def test_points_are_gathered_whole(processor, guarded, width):
 
 @pytest.mark.parametrize("shape", [(64, 256), (61, 250), (4000, 3)])
 def test_large_results_are_stored_past_the_caches(processor, guarded, monkeypatch, shape):
-    monkeypatch.setattr(nests, "_STREAMED_BYTES", 1024)
+    monkeypatch.setattr(tuning, "streamed_bytes", lambda: 1024)
     x, bias = quarters(*shape), quarters(shape[1])
     compiled = check(lambda x, bias: (x + bias, (x * bias).half()), x, bias, target="cpu")
     assert ("!nontemporal" in kcompile.emit(compiled, "llvm", x, bias)) == ("avx2" in machine.host().features)
@@ -85,7 +84,7 @@ def test_large_results_are_stored_past_the_caches(processor, guarded, monkeypatc
 def test_a_short_sum_of_heavy_rows_is_shared_among_threads():
     logits = torch.randn(64, 20_000)
     compiled = check(lambda x: x.logsumexp(1).mean(), logits, target="cpu")
-    assert 'threads = "static"' in kcompile.emit(compiled, "host", logits)
+    assert "threads = static" in kcompile.emit(compiled, "host", logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -9,9 +9,9 @@ import kcompile
 # What the host program shows of each strategy, then the destination's rows, the index's length and a row's shape.
 STRATEGIES = {
     "grouped": ("loops.group", 2003, 40_009, (67,)),
-    "private": ("private =", 251, 300_007, ()),
-    "private rows": ("private =", 31, 50_021, (19,)),
-    "owner": ('threads = "owner"', 30_011, 5003, (67,)),
+    "private": ("store = private", 251, 300_007, ()),
+    "private rows": ("store = private", 31, 50_021, (19,)),
+    "owner": ("threads = owner", 30_011, 5003, (67,)),
     "serial": (None, 1_000_003, 20_011, ()),
 }
 

@@ -14,8 +14,8 @@ host.func @add(%x: !tensor.of<f32[50], cuda>, %index: !tensor.of<i64[900], cuda>
 }
 // CHECK-LABEL: @add
 // CHECK:       loops.bound raise
-// CHECK:       loops.group
-// CHECK:       loops.nest (add from %x) {{.*}} stores = ["plain"]
+// CHECK:       loops.group {{.*}}<sort = library>
+// CHECK:       loops.nest (add from %x) {{.*}} results = [<>]
 // CHECK:         loops.fold (add) %{{.*}} < 900 from
 
 // An overwriting scatter first finds the last iteration that reaches each element.
@@ -31,7 +31,7 @@ host.func @set(%x: !tensor.of<f32[50], cuda>, %index: !tensor.of<i64[900], cuda>
   host.return %y
 }
 // CHECK-LABEL: @set
-// CHECK:       [[LAST:%.*]] = loops.nest (max from {{.*}} stores = ["atomic"]
-// CHECK:       loops.nest (set from %x) {{.*}} stores = ["plain"]
+// CHECK:       [[LAST:%.*]] = loops.nest (max from {{.*}} results = [<store = atomic
+// CHECK:       loops.nest (set from %x) {{.*}} results = [<store = elected>]
 // CHECK:         loops.read [[LAST]]
 // CHECK:         loops.update {{.*}} if

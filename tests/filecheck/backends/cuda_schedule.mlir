@@ -13,8 +13,8 @@ host.func @map(%x: !tensor.of<f32[100, 30], cuda>) {
   host.return %y
 }
 // CHECK-LABEL: @map
-// CHECK:       threads = 256 : i64, stores = ["plain"]
-// CHECK-NEXT:    loops.for %{{.*}} < 3000 attributes {vector = 4 : i64}
+// CHECK:       #schedule.kernel<block = 256, results = [<>]>
+// CHECK-NEXT:    loops.for %{{.*}} < 3000 {{.*}}<threads = grid, lanes = 4, records = 4>
 
 // A warp takes a row, and keeps it in registers from the fold to the loop after it.
 host.func @rows(%x: !tensor.of<f32[5000, 512], cuda>) {
@@ -34,11 +34,11 @@ host.func @rows(%x: !tensor.of<f32[5000, 512], cuda>) {
   host.return %y
 }
 // CHECK-LABEL: @rows
-// CHECK:       loops.for %{{.*}} < 5000 attributes {team = 32 : i64}
-// CHECK-NEXT:    loops.fold (max) {{.*}} {vector = 4 : i64, lanes, unrolled}
-// CHECK:           loops.keep
-// CHECK:         loops.for {{.*}} {vector = 4 : i64, lanes, unrolled}
-// CHECK-NEXT:      loops.recall
+// CHECK:       loops.for %{{.*}} < 5000 {{.*}}<threads = grid, team = 32>
+// CHECK-NEXT:    loops.fold (max) {{.*}}<threads = team, lanes = 4, unrolled>
+// CHECK:           schedule.keep
+// CHECK:         loops.for {{.*}}<threads = team, lanes = 4, unrolled>
+// CHECK-NEXT:      schedule.recall
 
 // A long reduction leaves partial results for a second kernel, and needs no atomics.
 host.func @total(%x: !tensor.of<f32[1048576], cuda>) {
@@ -72,7 +72,7 @@ host.func @scatter(%index: !tensor.of<i64[100000], cuda>) {
 }
 // CHECK-LABEL: @scatter
 // CHECK:       loops.nest (set, set)
-// CHECK:       loops.nest (add from %{{.*}}, add from %{{.*}} stores = ["shared", "atomic"], runs = [0 : i64, 1 : i64], copies = [16 : i64]
+// CHECK:       loops.nest (add from %{{.*}}, add from %{{.*}} results = [<store = shared, runs, capacity = 16, rounds = 4>, <store = atomic, runs>]
 
 // A kernel on another device is left alone.
 host.func @elsewhere() {
@@ -81,4 +81,4 @@ host.func @elsewhere() {
   host.return %y
 }
 // CHECK-LABEL: @elsewhere
-// CHECK-NOT:   threads
+// CHECK-NOT:   schedule

@@ -12,13 +12,13 @@ host.func @types(%a: !tensor.of<f32[N, 64], "cuda:0", strides [1, N]>, %b: !tens
 
 host.func @scatter(%base: !tensor.of<f32[N], cpu>, %dst: !tensor.of<i64[E], cpu>, %w: !tensor.of<f32[E], cpu>) {
   %sum, %top = loops.nest (add from %base, max from -inf) : !tensor.of<f32[N], cpu>, !tensor.of<f32[], cpu> {
-    loops.for %e < E attributes {threads = "static"} {
+    loops.for %e < E {
       %key = loops.read %dst[%e]
       %later = loops.non_negative %e - 1
       %row = loops.bound wrap %key < N if %later
       %weight = loops.read %w[%e - 1] if %later
-      loops.prefetch %w[%e + 8]
-      loops.prefetch_result 0[%e + 8]
+      schedule.prefetch %w[%e + 8]
+      schedule.prefetch_result 0[%e + 8]
       loops.update 0[%row], %weight if %later
       loops.update 1[], %weight if %later
     }
@@ -27,13 +27,13 @@ host.func @scatter(%base: !tensor.of<f32[N], cpu>, %dst: !tensor.of<i64[E], cpu>
 }
 // CHECK-LABEL: @scatter
 // CHECK-NEXT: %sum, %top = loops.nest (add from %base, max from -inf) : !tensor.of<f32[N], cpu>, !tensor.of<f32[], cpu> {
-// CHECK-NEXT:   loops.for %e < E attributes {threads = "static"} {
+// CHECK-NEXT:   loops.for %e < E {
 // CHECK-NEXT:     %key = loops.read %dst[%e]
 // CHECK-NEXT:     %later = loops.non_negative %e - 1
 // CHECK-NEXT:     %row = loops.bound wrap %key < N if %later
 // CHECK-NEXT:     %weight = loops.read %w[%e - 1] if %later
-// CHECK-NEXT:     loops.prefetch %w[%e + 8]
-// CHECK-NEXT:     loops.prefetch_result 0[%e + 8]
+// CHECK-NEXT:     schedule.prefetch %w[%e + 8]
+// CHECK-NEXT:     schedule.prefetch_result 0[%e + 8]
 // CHECK-NEXT:     loops.update 0[%row], %weight if %later
 // CHECK-NEXT:     loops.update 1[], %weight if %later
 
@@ -42,11 +42,11 @@ host.func @rows(%x: !tensor.of<f32[N, 8], cpu>) {
     loops.for %i < N {
       %sum, %low = loops.fold (add, min) %j < 8 from 0 to min(%i, 8) : f32, f32 {
         %term = loops.read %x[%i, %j]
-        loops.keep %term in row0
+        schedule.keep %term in row0
         loops.yield %term, %term
       }
       loops.for %k < 8 {
-        %again = loops.recall row0 : f32
+        %again = schedule.recall row0 : f32
         %running = loops.scan mul %again
         loops.update 0[%i, %k], %running
       }
@@ -57,9 +57,9 @@ host.func @rows(%x: !tensor.of<f32[N, 8], cpu>) {
 // CHECK-LABEL: @rows
 // CHECK:      %sum, %low = loops.fold (add, min) %j < 8 from 0 to min(%i, 8) : f32, f32 {
 // CHECK-NEXT:   %term = loops.read %x[%i, %j]
-// CHECK-NEXT:   loops.keep %term in row0
+// CHECK-NEXT:   schedule.keep %term in row0
 // CHECK-NEXT:   loops.yield %term, %term
-// CHECK:      %again = loops.recall row0 : f32
+// CHECK:      %again = schedule.recall row0 : f32
 // CHECK-NEXT: %running = loops.scan mul %again
 
 host.func @scalars(%keys: !tensor.of<i32[E], cpu>) {

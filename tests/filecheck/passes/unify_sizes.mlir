@@ -29,10 +29,12 @@ host.func @required_to_be_constant(%count: !tensor.of<i64[], cpu>) {
 // CHECK-NEXT: host.number "operator.eq"(size(u0), 9)
 // CHECK-NEXT: host.require
 
-host.func @not_where_an_index_is_trusted(%count: !tensor.of<i64[], cpu>, %place: i64) {
+host.func @not_where_an_index_is_trusted(%count: !tensor.of<i64[], cpu>, %mask: !tensor.of<bool[], cpu>) {
   %size = host.item %count : i64
   host.bind u0 = %size
   %marked = loops.nest (set from 0) : !tensor.of<i64[u0], cpu> {
+    %flag = loops.read %mask[]
+    %place = loops.apply cast(%flag) : i64
     %at = loops.bound given %place < u0
     loops.update 0[%at], %place
   }

@@ -1,20 +1,21 @@
-"""Writes a nest whose shape is final, with the attributes that the emitter reads."""
+"""Writes a nest whose shape is final, with its plans."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import starmap
 
 from xdsl.ir import Block, Operation
 
-from kcompile.backends.cuda.attributes import BLOCK, WARP, KernelPlan, LoopPlan, Store
+from kcompile.backends.cuda import tuning
 from kcompile.backends.cuda.schedule import folds, teams, traffic
 from kcompile.backends.cuda.schedule.cursor import Cursor
+from kcompile.backends.cuda.tuning import BLOCK, WARP
 from kcompile.dialects import loops, sizes
+from kcompile.dialects.schedule import KernelPlan, LoopPlan, Multiple, ResultPlan, Sharing, Store
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var
 from kcompile.nests.writer import Tuning, write_nest
-
-_KEPT_CELLS = 64  # of a thread's registers, for rows that a later loop needs again
 
 
 @dataclass
@@ -33,8 +34,10 @@ class _Group:
         return -(-variable.extent // (width * self.team)) * width
 
 
-def write_marked(cursor: Cursor, nest: Nest, stores: dict[Result, Store], copies: dict[Result, int]) -> loops.NestOp:
-    contended = {result for result in nest.results if stores[result] not in (Store.PLAIN, Store.TOTAL)}
+def write_planned(cursor: Cursor, nest: Nest, stores: dict[Result, ResultPlan]) -> loops.NestOp:
+    contended = {
+        result for result in nest.results if stores[result].store in (Store.ATOMIC, Store.SHARED, Store.RACING)
+    }
     multiples: dict[str, int] = {}
     groups: dict[Var, _Group] = {}
     runs: set[Result] = set()
@@ -54,10 +57,12 @@ def write_marked(cursor: Cursor, nest: Nest, stores: dict[Result, Store], copies
 
     variables: dict[Operation, Var] = {}
     op = write_nest(nest, Tuning(keeps=_Keeper(list(groups.values())), written=variables.__setitem__))
-    _mark(op.body.block, _outside(cursor, nest, threads, multiples), groups, variables)
-    targets = [target for target, result in enumerate(nest.results) if result in runs]
-    capacities = {target: copies[result] for target, result in enumerate(nest.results) if result in copies}
-    KernelPlan(threads, [stores[result] for result in nest.results], targets, capacities, multiples).attach(op)
+    _plan(op.body.block, _outside(cursor, nest, threads, multiples), groups, variables)
+    results = [replace(stores[result], runs=result in runs) for result in nest.results]
+    results = [
+        replace(r, rounds=tuning.ROUNDS + tuning.ROUNDS * r.capacity // threads) if r.capacity else r for r in results
+    ]
+    KernelPlan.amend(op, block=threads, results=tuple(results), multiples=tuple(starmap(Multiple, multiples.items())))
     return op
 
 
@@ -97,7 +102,7 @@ def _is_short(layout: teams.Layout, group: _Group, variable: Var) -> bool:
     if not isinstance(variable.extent, int) or layout.inside(variable):
         return False
     ordered = (node for node in layout.nodes if isinstance(node, Scan) or (isinstance(node, Fold) and node.is_ragged))
-    fits = group.cells(variable) <= teams.STEPS * group.widths.get(variable, 1)
+    fits = group.cells(variable) <= tuning.STEPS * group.widths.get(variable, 1)
     return fits and not any(node.variable is variable for node in ordered)
 
 
@@ -105,7 +110,7 @@ class _Keeper:
     """Keeps what is read or computed in one pass over a short row for the next, while there are registers for it."""
 
     def __init__(self, groups: list[_Group]) -> None:
-        self.groups, self.room = groups, _KEPT_CELLS
+        self.groups, self.room = groups, tuning.KEPT_CELLS
 
     def __call__(self, node: Node, variable: Var) -> bool:
         owners = [group for group in self.groups if variable in group.lanes]
@@ -118,16 +123,19 @@ class _Keeper:
         return True
 
 
-def _mark(block: Block, group: _Group, groups: dict[Var, _Group], variables: dict[Operation, Var]) -> None:
+def _plan(block: Block, group: _Group, groups: dict[Var, _Group], variables: dict[Operation, Var]) -> None:
     """Of the loops that a group would share out, those that stand inside no other one are."""
     for op in block.ops:
         if not isinstance(op, loops.LoopOp):
             continue
         variable = variables[op]
         if variable in groups:
-            LoopPlan(groups[variable].team, vector=groups[variable].widths.get(variable, 1)).attach(op)
-            _mark(op.body.block, groups[variable], groups, variables)
+            team, lanes = groups[variable].team, groups[variable].widths.get(variable, 1)
+            records = tuning.MOST_RECORD_VECTORS if team == 1 else 0
+            LoopPlan.amend(op, threads=Sharing.GRID, team=team, lanes=lanes, records=records)
+            _plan(op.body.block, groups[variable], groups, variables)
         elif variable in group.lanes:
-            LoopPlan(1, True, group.widths.get(variable, 1), variable in group.unrolled).attach(op)
+            lanes = group.widths.get(variable, 1)
+            LoopPlan.amend(op, threads=Sharing.TEAM, lanes=lanes, unrolled=variable in group.unrolled)
         else:
-            _mark(op.body.block, group, groups, variables)
+            _plan(op.body.block, group, groups, variables)

@@ -1,0 +1,99 @@
+"""`cpu-plan-accesses`: expects planned loops, and says how the lanes of each read and update reach memory.
+
+It also chooses the results that are stored past the caches, and drops the prefetches that would not pay.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from kcompile.backend import Kernel
+from kcompile.backends.cpu import neighbours, tuning
+from kcompile.dialects import loops, races, scalars, schedule
+from kcompile.dialects.schedule import KernelPlan, LoopPlan, OpPlan, Way
+from kcompile.dialects.types import dtype_of
+
+
+def plan(kernel: Kernel, vector_bytes: int) -> None:
+    for region in kernel.op.regions:
+        _Lanes().block(region.block)
+    # A kernel that moves more than the caches hold gains nothing from leaving its results in them.
+    moved, least = kernel.moved_bytes, tuning.streamed_bytes()
+    if isinstance(kernel.op, loops.NestOp) and vector_bytes >= 32 and (not isinstance(moved, int) or moved >= least):
+        read = {op.operands[0] for op in kernel.op.walk() if isinstance(op, scalars.ReadOp)}
+        largest, results = max(map(kernel.bytes_of, kernel.tensors), default=0), []
+        for target, (buffer, init) in enumerate(zip(kernel.launch.buffers, kernel.op.inits, strict=True)):
+            streamed = init is None and buffer not in read and 4 * kernel.bytes_of(buffer) >= largest
+            results.append(replace(KernelPlan.of(kernel.op).result(target), streamed=streamed))
+        if any(result.streamed for result in results):
+            KernelPlan.amend(kernel.op, results=tuple(results), stream_from=least)
+
+
+@dataclass
+class _Lanes:
+    """The inside of a loop with lanes, or of none. `varying` are the values that differ between the lanes."""
+
+    loop: loops.LoopOp | None = None
+    varying: set[SSAValue] = field(default_factory=set)
+
+    def step(self, op: scalars.AccessOp) -> int | None:
+        if self.loop is None:
+            return 0
+        step = neighbours.lane_step(op, op.offset, self.loop.variable, self.varying.__contains__)
+        return None if step is None or abs(step) > neighbours.LONGEST_STRIDE else step
+
+    def block(self, block: Block) -> None:
+        by_lane = self.loop is not None and any(op.regions and LoopPlan.of(op).each_lane for op in block.ops)
+        for op in block.ops:
+            if isinstance(op, schedule.PREFETCHES):
+                # One element at a time, a stream would be asked for each line many times over.
+                if (0 if by_lane else self.step(op)) not in ((0, 1) if op.is_indirect else (1,)):
+                    block.erase_op(op)
+                else:
+                    OpPlan.amend(op, each_lane=by_lane)
+            elif (self.loop or op.regions) and self.visit(op) and self.loop:
+                self.varying.update(op.results)
+        updates = [op for op in block.ops if isinstance(op, loops.UpdateOp)] if self.loop else []
+        self.stores([op for op in updates if not OpPlan.of(op).held])
+        for op in updates:
+            # A total that is held throughout a loop inside the lanes is stored alone, after that loop.
+            if (held := OpPlan.of(op).held) and self.loop not in list(races.loops_around(op))[:held]:
+                self.stores([op])
+
+    def visit(self, op: Operation) -> bool:
+        """Plans the op. Returns whether its results differ between the lanes."""
+        if isinstance(op, loops.LoopOp):
+            plan = LoopPlan.of(op)
+            (_Lanes(op) if plan.lanes > 1 else _Lanes() if plan.each_lane else self).block(op.body.block)
+            terms = op.yielded if isinstance(op, loops.FoldOp) else ()
+            self.varying.update(total for total, term in zip(op.results, terms, strict=True) if term in self.varying)
+            return plan.each_lane
+        if isinstance(op, loops.WhileOp):
+            self.varying.update(op.body.block.args)
+            self.block(op.body.block)
+        elif isinstance(op, scalars.ReadOp):
+            if (step := self.step(op)) is None:
+                is_row = len(neighbours.row_of(op)) > 1
+                OpPlan.amend(op, way=Way.TABLE if neighbours.is_table(op) else Way.ROWS if is_row else Way.APART)
+            return step != 0
+        inputs = op.operands[:1] if isinstance(op, scalars.CheckOp) else op.operands
+        varies = any(value in self.varying or (self.loop and value is self.loop.variable) for value in inputs)
+        return varies or isinstance(op, loops.WhileOp | loops.ScanOp | schedule.RecallOp)
+
+    def stores(self, left: list[loops.UpdateOp]) -> None:
+        rows: list[dict[loops.UpdateOp, int]] = []
+        while left:
+            op, step = left[0], self.step(left[0])
+            for member in (group := neighbours.interleaved(op, left, step)):
+                OpPlan.amend(member, way=Way.INTERLEAVED)
+            if not group and step != 1 and (step != 0 or op.combiner == "set" or op.mask is not None):
+                neighbours.add_to_rows(rows, op)
+            left = [other for other in left if other not in (group or [op])]
+        for row in rows:
+            first = next(iter(row))
+            may_run = first.combiner != "set" and first.mask is None and not dtype_of(first.value).is_half
+            is_sorted = len(rows) <= tuning.MOST_ROWS_WITH_RUNS and neighbours.is_loaded(first)
+            for op in row:
+                OpPlan.amend(op, way=Way.RUNS if may_run and is_sorted and self.step(first) is None else Way.APART)

@@ -1,0 +1,25 @@
+"""Every constant that the GPU's schedule is tuned by, with its reason. They are estimates for an H100."""
+
+from kcompile.backend import Costs
+
+WARP = 32
+BLOCK = 256  # Threads. Eight blocks then fill a multiprocessor.
+RESIDENT_THREADS = 2048  # On one multiprocessor.
+WAVES = 8  # Blocks launched for each that fits, so that the last to finish leave little of the GPU idle.
+ENOUGH_THREADS = 1 << 16  # A quarter of what an H100 holds, with 16-byte loads in flight, uses its bandwidth.
+LARGEST_TEAM = 512  # That leaves each thread 128 registers.
+STEPS = 4  # Vectors for each member of a team: enough to keep loads in flight, few enough to keep a row in registers.
+LONG = 32  # Steps of one thread, beyond which more threads are worth another kernel.
+TINY = 4  # A loop this short is written out.
+KEPT_CELLS = 64  # Of a thread's registers, for rows that a later loop needs again.
+MOST_RECORD_VECTORS = 4  # The shuffles that coalesce a short record grow with the square of this.
+WORK_OF_A_BLOCK = 4096  # Every block computes what stands outside the loops, which may take each thread 16 steps.
+SHORTEST_CHUNK = 32  # Partial results are written and read again, which then adds a sixteenth to the traffic.
+RAGGED_CHUNK = 128  # A row costs two chunks, and a step for each further one: least near the root of a hub's length.
+FEW_ENTRIES = 1 << 14  # With fewer, no hub is long enough to pay for a second kernel.
+SHARED_BYTES = 32 << 10  # Of the 48 KiB that a block may have without asking.
+UPDATES_PER_ELEMENT = 256  # Each block clears and flushes a whole copy, which pays only if many more go into it.
+ROUNDS = 4  # Steps that a thread makes for each atomic that its block ends with.
+
+# An H100 has 50 MB in its second level, in two halves. A kernel has several tensors, so one may take a third of a half.
+COSTS = Costs(cache_bytes=8 << 20, widest_row=2 * WARP, few_iterations=BLOCK, short_total=WORK_OF_A_BLOCK)

@@ -1,0 +1,149 @@
+"""The verifier of schedules: no two threads may update one element unguarded, and no plan may break an order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from xdsl.ir import Operation
+
+from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects.schedule import ATTRIBUTES, KernelPlan, LoopPlan, OpPlan, Sharing, Store, Tail, Way
+from kcompile.dialects.sizes import Size, Slot
+from kcompile.dialects.types import DType
+
+_ON_A_GPU = (Sharing.GRID, Sharing.TEAM)
+_OVERWRITING = (Store.RACING, Store.ELECTED)
+
+
+def updates_in(op: Operation) -> dict[int, list[loops.UpdateOp]]:
+    """By result."""
+    found: dict[int, list[loops.UpdateOp]] = {}
+    for update in op.walk():
+        if isinstance(update, loops.UpdateOp):
+            found.setdefault(update.target.data, []).append(update)
+    return found
+
+
+def loops_around(op: Operation) -> Iterator[loops.LoopOp]:
+    """The innermost first."""
+    while isinstance(parent := op.parent_op(), loops.LoopOp):
+        yield (op := parent)
+
+
+def meeting(loop: loops.LoopOp) -> set[int]:
+    """The results in which two iterations of the loop may update one element."""
+    return {target for target, updates in updates_in(loop).items() if not _stay_apart(updates, loop)}
+
+
+def _stay_apart(updates: list[loops.UpdateOp], loop: loops.LoopOp) -> bool:
+    if loop.extent in (0, 1) or any(loop.variable not in update.indices for update in updates):
+        return loop.extent in (0, 1)
+    if all(update.combiner == "set" and not update.is_indirect for update in updates):
+        return True  # A nest sets an element only once, unless data says where.
+
+    def own(update: loops.UpdateOp) -> set[tuple[int, Size]]:
+        slot = Slot(list(update.indices).index(loop.variable))
+        alone = (pair for pair in enumerate(update.sizes) if scalars.slots(pair[1:]) == {slot.position})
+        return {(dim, sizes.substitute(at, lambda atom: Slot(0) if atom is slot else atom)) for dim, at in alone}
+
+    # The coordinates that all the updates share must hold every digit of the loop's variable.
+    digits = dict(digit for _, at in sorted(set.intersection(*map(own, updates)), key=repr) for digit in _digits(at))
+    reach: Size = 1
+    while reach in digits and digits[reach] is not None:
+        reach = reach * (digits.pop(reach) or 1)
+    return reach in digits or sizes.non_negative(reach - loop.extent)
+
+
+def _digits(at: Size) -> list[tuple[Size, Size | None]]:
+    """The digits `i // unit % base` that can be read back from a coordinate. The leading one has no base."""
+    terms = [(abs(scale), monomial) for monomial, scale in sizes.terms(at).items() if scalars.slots(monomial)]
+    found: list[tuple[Size, Size | None]] = []
+    reach: Size | None = 1
+    for scale, (atom, *others) in sorted(terms, key=lambda term: term[0]):
+        rest, base = atom.operands if isinstance(atom, sizes.Mod) else (atom, None)
+        variable, unit = rest.operands if isinstance(rest, sizes.FloorDiv) else (rest, 1)
+        if others or variable is not Slot(0) or reach is None or not sizes.non_negative(scale - reach):
+            return []
+        found.append((unit, base))
+        reach = None if base is None else scale * base
+    return found
+
+
+def gives_the_row(key: scalars.BoundOp, loop: loops.LoopOp) -> bool:
+    """Whether all of the loop's updates of a result have this index, alone, as the same coordinate."""
+
+    def dimension(update: loops.UpdateOp) -> int | None:
+        slot = Slot(list(update.indices).index(key.result)) if key.result in update.indices else None
+        return update.sizes.index(slot) if slot is not None and slot in update.sizes else None
+
+    found = [set(map(dimension, updates)) for updates in updates_in(loop).values()]
+    return all(len(dimensions) == 1 and None not in dimensions for dimensions in found)
+
+
+def longest_hold(update: loops.UpdateOp) -> int:
+    """Throughout how many of the loops around it the update accumulates into one element."""
+    if update.combiner == "set" or (update.mask is not None and update.offset != 0):
+        return 0
+    moves = [any(loop.is_ancestor(index.owner) for index in update.indices) for loop in loops_around(update)]
+    return [*moves, True].index(True)
+
+
+def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]]:
+    """Each is an op, whether it is sound, and what is wrong with it if not."""
+    for op in kernel.walk():
+        kind = KernelPlan if op is kernel else LoopPlan if isinstance(op, loops.LoopOp) else OpPlan
+        for name, attribute in op.attributes.items():
+            known = isinstance(attribute, ATTRIBUTES[kind]) if name == "schedule" else (op, name) == (kernel, "reason")
+            yield op, known, f"'{name} = {attribute}' is no schedule: write schedule = #{ATTRIBUTES[kind].name}<...>"
+    plan = KernelPlan.of(kernel)
+    yield kernel, len(plan.results) in (0, len(kernel.results)), "each result needs one plan"
+    for target, updates in updates_in(kernel).items():
+        result, first = plan.result(target), updates[0]
+        fits = result.store is Store.PLAIN or (result.store in _OVERWRITING) == (first.combiner == "set")
+        yield kernel, fits, f"a result that combines by {first.combiner} cannot be {result.store}"
+        fits = result.store is Store.PLAIN or (result.store is Store.PRIVATE) != bool(plan.block)
+        yield kernel, fits, f"a {'GPU' if plan.block else 'CPU'} has no {result.store} stores"
+        is_sum = first.combiner == "add" and first.accessed.dtype is DType.F32
+        fits = is_sum and (plan.block > 0 or isinstance(kernel.inits[target], int | float))
+        yield kernel, fits or not result.wide, "only a sum of f32 can be widened, and on a CPU only from a number"
+        yield kernel, result.store is not Store.TOTAL or first.accessed.numel == 1, "a total has one element"
+        yield first, result.store is not Store.ELECTED or all(u.mask for u in updates), "an election needs a mask"
+        teams = {tuple(loop for loop in loops_around(u) if LoopPlan.of(loop).threads in _ON_A_GPU) for u in updates}
+        is_ordered = len(teams) == 1 or result.store is not Store.PLAIN or first.combiner == "set"
+        yield first, is_ordered, f"a race: nothing orders two loops of a GPU that update result {target}"
+    for op in kernel.walk():
+        if isinstance(op, loops.LoopOp) and "schedule" in op.attributes:
+            yield from ((op, *complaint) for complaint in _of_loop(op, plan))
+        elif isinstance(op, loops.UpdateOp) and "schedule" in op.attributes:
+            yield op, OpPlan.of(op).held <= longest_hold(op), "an update cannot be held across a loop that moves it"
+            yield op, OpPlan.of(op).way is not Way.RUNS or op.combiner != "set", "only accumulations combine in runs"
+        elif isinstance(op, scalars.ReadOp) and OpPlan.of(op).way is Way.TABLE:
+            yield op, isinstance(op.accessed.numel, int) and op.accessed.is_dense, "a table is dense and of fixed size"
+
+
+def _of_loop(loop: loops.LoopOp, kernel: KernelPlan) -> Iterator[tuple[object, str]]:
+    plan, ops, around = LoopPlan.of(loop), list(loop.body.block.ops), [*map(LoopPlan.of, loops_around(loop))]
+    counts = (plan.lanes, plan.tail_lanes, plan.team, plan.strands)
+    yield all(n > 0 and n.bit_count() == 1 for n in counts), "lanes, teams and strands come in powers of two"
+    is_fixed = not loop.is_ragged and isinstance(loop.extent, int)
+    yield plan.tail is not Tail.STEP or is_fixed, "the tail's length is unknown"
+    if plan.lanes > 1 and not kernel.block:
+        nearest = next((outer for outer in around if outer.lanes > 1 or outer.each_lane), None)
+        yield plan.each_lane or nearest is None or nearest.lanes == 1, "lanes cannot stand inside lanes"
+    in_order = any(isinstance(op, loops.ScanOp) for op in ops)
+    overwrites = any(isinstance(op, loops.UpdateOp) and op.combiner == "set" for op in loop.walk())
+    yield plan.strands == 1 or not (in_order or overwrites), "strands would change the order of the iterations"
+    if plan.threads is Sharing.NONE:
+        return
+    yield (plan.threads in _ON_A_GPU) == bool(kernel.block), f"this kernel's device has no {plan.threads} threads"
+    if plan.threads is not Sharing.TEAM:
+        is_free = isinstance(loop, loops.ForOp) and not in_order and all(o.threads is Sharing.NONE for o in around)
+        yield is_free, "threads share only a loops.for without scans, and only one on each path"
+    if plan.threads is Sharing.OWNER:
+        keys = [op for op in ops if isinstance(op, scalars.BoundOp) and OpPlan.of(op).owner]
+        is_owned = len(keys) == 1 and plan.lanes == 1 and gives_the_row(keys[0], loop)
+        yield is_owned, "a race: owners need one bound that gives the row of every update"
+        return
+    for target in meeting(loop):
+        is_guarded = kernel.result(target).store is not Store.PLAIN
+        yield is_guarded, f"a race: two threads may update one element of result {target}, whose store is plain"
