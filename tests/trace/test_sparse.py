@@ -211,7 +211,7 @@ def test_addmm_on_every_mix_of_devices(layout, devices):
 @pytest.mark.parametrize(
     "function, a, complaint",
     [
-        (lambda a: a.index_select(0, torch.arange(2)), matrix("coo"), "index_select on a sparse tensor"),
+        (lambda a: a.narrow_copy(0, 0, 2), matrix("coo"), "narrow_copy on a sparse tensor"),
         (lambda a: a.div(2, rounding_mode="floor"), matrix("coo"), "div with these arguments"),
         (lambda a: a.mul_(2), matrix("coo"), "mul_ on a sparse tensor"),
         (lambda a: a.values(), dense(4, 4).to_sparse_bsr(2), "layout torch.sparse_bsr"),
