@@ -136,8 +136,12 @@ class _Node:
             arguments = [private.unwrap_if_dead(item) if isinstance(item, Tensor) else item for item in arguments]
         found = run(*arguments)
         gradients = route.gradients((None, *found))
-        if route.flags:
+        if route.flags or route.sparse:
             gradients = list(gradients)
+            for position, parts in route.sparse:
+                indices, *shape = (found[part] for part in parts)
+                values = gradients[position]
+                gradients[position] = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
             for position, flag in route.flags:
                 gradients[position] = gradients[position] if found[flag] else None
         return gradients
@@ -159,7 +163,7 @@ class _Route:
         held = [at - len(node.saved) for at in routing.arguments if 0 <= at - len(node.saved) < len(node.held)]
         pick = picker(held)
         self.reads_held, self.held = bool(held), lambda items: list(pick(items))
-        self.arguments, self.flags = picker(routing.arguments), routing.flags
+        self.arguments, self.flags, self.sparse = picker(routing.arguments), routing.flags, routing.sparse
         self.gradients = picker([0 if result is None else 1 + result for result in routing.gradients])
 
 

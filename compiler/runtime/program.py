@@ -86,6 +86,7 @@ class Routing:
     arguments: tuple[int, ...]  # positions in the context
     gradients: tuple[int | None, ...]  # for each input of the node, the result that is its gradient
     flags: tuple[tuple[int, int], ...]  # an input whose gradient is None unless this result is true
+    sparse: tuple[tuple[int, tuple[int, ...]], ...] = ()  # an input whose gradient is COO values: its indices and sizes
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Derivatives that torch lacks, or that it can only take by looking at data.
+"""Derivatives that torch lacks, that it can only take by looking at data, or that it gives as sparse tensors.
 
 Each entry of `RULES` stands in for a torch function while gradients are on. The value is still the function's own.
 The gradient is written in ordinary ops, which fuse and which can be differentiated again.
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kcompile.trace.private import guard_or_false
 from kcompile.trace.recorder import requires_grad
+from kcompile.trace.sparse.gradients import scattered
 
 Gradients = Callable[..., Sequence[Tensor | None]]  # of (cotangent, result, *operands)
 
@@ -160,13 +161,56 @@ def _product_gradient(cotangent: Tensor, segment: Tensor, data: Tensor, initial:
     return torch.func.vjp(product, data)[1](cotangent)[0]
 
 
+# ---- lookups
+
+
+def _sparse_rows(table: Tensor, rows: Tensor, values: Tensor, padding: int | None) -> Tensor:
+    """The padding row has no entry, not even a zero: a sparse optimiser steps every row that has one."""
+    if padding is not None:
+        is_kept = rows != padding % table.size(0)
+        rows, values = rows[is_kept], values[is_kept]
+    return scattered(table, rows.long()[None], values)
+
+
+def _embedding(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if function is F.embedding:
+        named = inspect.signature(F.embedding).bind(*args, **kwargs).arguments
+    else:
+        named = dict(zip(("weight", "indices", "padding_idx", "scale_grad_by_freq", "sparse"), args, strict=False))
+        named |= kwargs
+    if not named.get("sparse") or named.get("scale_grad_by_freq") or not _is_differentiated(named.get("weight")):
+        return function(*args, **kwargs)
+    padding = named.get("padding_idx")
+    padding = None if function is torch.embedding and padding == -1 else padding
+
+    def gradients(cotangent: Tensor, _: Tensor, table: Tensor, ids: Tensor) -> list[Tensor]:
+        return [_sparse_rows(table, ids.reshape(-1), cotangent.reshape(ids.numel(), table.size(1)), padding)]
+
+    ids = named.get("input", named.get("indices"))
+    return _with_gradients(lambda: function(*args, **kwargs), gradients, named["weight"], ids)
+
+
+def _gather(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    named = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
+    if not named.get("sparse_grad") or not _is_differentiated(named.get("input")) or not named["input"].dim():
+        return function(*args, **kwargs)
+
+    def gradients(cotangent: Tensor, _: Tensor, source: Tensor, index: Tensor) -> list[Tensor]:
+        index = index if index.dim() else index[None]
+        places = [_column(torch.arange(size, device=index.device), index, dim) for dim, size in enumerate(index.shape)]
+        places[named["dim"]] = index.long()
+        indices = torch.stack([place.expand_as(index).reshape(-1) for place in places])
+        return [scattered(source, indices, cotangent.reshape(-1))]
+
+    return _with_gradients(lambda: function(*args, **kwargs), gradients, named["input"], named["index"])
+
+
 def _embedding_bag(function: Any, *args: Any, **kwargs: Any) -> Tensor:
     call = inspect.signature(F.embedding_bag).bind(*args, **kwargs)
     call.apply_defaults()
     named = call.arguments
     ids, table, offsets, weights = (named[name] for name in ("input", "weight", "offsets", "per_sample_weights"))
-    is_unusual = named["scale_grad_by_freq"] or named["sparse"] or named["max_norm"] is not None
-    if is_unusual or not _is_differentiated(table, weights):
+    if named["scale_grad_by_freq"] or not _is_differentiated(table, weights):
         return function(*args, **kwargs)
 
     def gradients(
@@ -195,9 +239,13 @@ def _embedding_bag(function: Any, *args: Any, **kwargs: Any) -> Tensor:
             )
             counts = first.index_select(0, bag) == position[:, None]
         spread = torch.where(counts, cotangent.index_select(0, bag), 0)
+        values = spread if weights is None else spread * weights.reshape(-1, 1)
+        if named["sparse"] and requires_grad(table):
+            of_table = _sparse_rows(table, rows, values, named["padding_idx"])
+        else:
+            of_table = torch.zeros_like(table).index_add(0, rows, values)
         if weights is None:
-            return [torch.zeros_like(table).index_add(0, rows, spread)]
-        of_table = torch.zeros_like(table).index_add(0, rows, spread * weights.reshape(-1, 1))
+            return [of_table]
         return [of_table, (spread * table.index_select(0, rows)).sum(1).reshape(weights.shape)]
 
     return _with_gradients(lambda: function(*args, **kwargs), gradients, table, weights, ids, offsets)
@@ -212,4 +260,6 @@ RULES: dict[Any, Any] = {
     Tensor.index_reduce_: _index_reduce,
     torch.segment_reduce: _segment_reduce,
     F.embedding_bag: _embedding_bag,
+    **dict.fromkeys([F.embedding, torch.embedding], _embedding),
+    **dict.fromkeys([torch.gather, Tensor.gather], _gather),
 }

@@ -182,10 +182,7 @@ class Dispatch(private.TorchDispatchMode):
         if items and not any(isinstance(item, (Tensor, *SYMBOLIC)) for item in items) and result is not None:
             return result  # known without the data
         if any(isinstance(item, Tensor) and item.layout != torch.strided for item in items):
-            raise self.recorder.refusal(
-                f"{op.overloadpacket.__name__} makes a tensor of a layout that cannot be compiled",
-                "If it is the gradient of an embedding, use sparse=False.",
-            )
+            raise self.recorder.refusal(f"{op.overloadpacket.__name__} gives a layout that cannot be compiled")
         if op.overloadpacket not in _FILLS and op not in _COPIES:
             result = strides.as_in_eager(self.recorder, op, args, kwargs, result)
             items = list(leaves(result))

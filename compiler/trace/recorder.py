@@ -79,6 +79,7 @@ class Recorder:
         self.differentiating = False
         self.is_strict = False  # library calls will be refused, so a rule that has the choice makes none
         self.count = self.draws = 0  # of nodes, and of those that are random
+        self.sparse_gradients: dict[Value, Any] = {}  # the entries of those that eager would hold as sparse tensors
         self.aliases: dict[int, Alias] = {}
         self._storages: dict[int, Storage] = {}
         self._order = itertools.count()

@@ -26,6 +26,7 @@ from kcompile.trace.graph import Graph, Meta, Output, Value, contiguous_strides
 from kcompile.trace.intercept import LOCK, tracing
 from kcompile.trace.partition import saved_values
 from kcompile.trace.recorder import Recorder
+from kcompile.trace.sparse.gradients import take_apart
 from kcompile.trace.symbols import symbols_in
 from kcompile.trace.tape import Part, Port
 from kcompile.trace.user_code import unobserved
@@ -203,14 +204,16 @@ class Stage:
                 kept = [at for at, item in enumerate(found) if item is not None and flags[at] is not False]
                 open_flags = {id(flags[at]): flags[at] for at in kept if flags[at] is not True}
                 results = [*(recorder.adopt(found[at]) for at in kept), *open_flags.values()]
+                layouts = [*(self._port_metas[inputs[at]] for at in kept), *(None for _ in open_flags)]
+                parts = take_apart(results, layouts, create_graph)
                 outputs = list(map(recorder.output, results))
             for position, seed in enumerate(seeds):
                 seed.value.name = f"gradient{position}"
             places = {at: position for position, at in enumerate(kept)}
             tests = {flag: len(kept) + position for position, flag in enumerate(open_flags)}
             conditional = tuple((at, tests[id(flags[at])]) for at in kept if flags[at] is not True)
-            routing = Routing((), tuple(map(places.get, range(len(inputs)))), conditional)
-            layouts = [*(self._port_metas[inputs[at]] for at in kept), *(None for _ in open_flags)]
+            sparse = tuple((kept[position], rest) for position, rest in parts.items())
+            routing = Routing((), tuple(map(places.get, range(len(inputs)))), conditional, sparse)
             self._made[key] = _Derivative(seeds, results, outputs, layouts, routing)
         return self._made[key]
 
