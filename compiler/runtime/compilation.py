@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, Operation
 from xdsl.printer import Printer
 
 from kcompile import backend as backends
@@ -78,7 +77,11 @@ class Compilation:
     def _kernels(self) -> list[Kernel]:
         self._advance("host")
         hints = self.function.hints
-        return [Kernel(op, hints) for op in _host_ops(self.function.body.block) if isinstance(op, launches.LaunchOp)]
+        return [
+            Kernel(op, hints)
+            for op in host_code.host_ops(self.function.body.block)
+            if isinstance(op, launches.LaunchOp)
+        ]
 
     @functools.cached_property
     def _code(self) -> dict[str, tuple[list[Kernel], Code]]:
@@ -101,7 +104,7 @@ class Compilation:
     @property
     def library_calls(self) -> list[Step]:
         self._advance("host")
-        calls = (op for op in _host_ops(self.function.body.block) if isinstance(op, host.CallOp))
+        calls = (op for op in host_code.host_ops(self.function.body.block) if isinstance(op, host.CallOp))
         return [Step(call.callee.data, source_lines([call])) for call in calls]
 
     @property
@@ -114,7 +117,7 @@ class Compilation:
         results = {*returned, *(value.owner.base for value in returned if isinstance(value.owner, launches.ViewOp))}
         live: dict[object, int] = {}
         peak = 0
-        for op in _host_ops(self.function.body.block):
+        for op in host_code.host_ops(self.function.body.block):
             for value in op.results if isinstance(op, launches.AllocOp | host.CallOp) else ():
                 if isinstance(value.type, TensorType) and value not in results:
                     live[value] = sizes.estimate(value.type.numel, self.function.hints) * value.type.dtype.itemsize
@@ -125,22 +128,25 @@ class Compilation:
 
     def load(self) -> Callable[..., tuple[Any, ...]]:
         """The program. It trusts its arguments to have their declared types, and keeps none of the IR alive."""
-        runners, launchers = {}, {}
-        for device, (kernels, code) in self._code.items():
-            runners[device] = code.load(self._real(device))
-            pairs = zip(kernels, runners[device].launchers, strict=True)
-            launchers.update({kernel.launch: (kernel, launcher) for kernel, launcher in pairs})
-        return host_code.build(self.function, launchers, host_code.Devices(runners, self._real))  # type: ignore[arg-type]
+        real = functools.partial(_real, self.backend)
+        runners = {device: code.load(real(device)) for device, (_, code) in self._code.items()}
+        kernels = {device: kernels for device, (kernels, _) in self._code.items()}
+        self._host_code = host_code.write(self.function, kernels, [d for d in runners if runners[d].runs_ahead])
+        return host_code.link(*self._host_code, runners, real)
 
-    def _real(self, device: str) -> torch.device:
-        backend = self._backends.get(device.partition(":")[0])
-        stands_in = backend is not None and backend.tensor_device_type != backend.device_type
-        return torch.device(backend.tensor_device_type if backend and stands_in else device)
+    def image(self) -> tuple[Any, ...]:
+        """After `load`: plain values from which `restored` makes the program again, with no IR and no compiler."""
+        return *self._host_code, {device: code.image() for device, (_, code) in self._code.items()}
 
 
-def _host_ops(block: Block) -> Iterator[Operation]:
-    for op in block.ops:
-        yield op
-        if isinstance(op, host.IfOp | host.WhileOp):
-            for region in op.regions:
-                yield from _host_ops(region.block)
+def restored(image: tuple[Any, ...], backend: Backend) -> Callable[..., tuple[Any, ...]]:
+    code, recipes, devices = image
+    real = functools.partial(_real, backend)
+    return host_code.link(
+        code, recipes, {name: backend.restore(item, real(name)) for name, item in devices.items()}, real
+    )
+
+
+def _real(backend: Backend, device: str) -> torch.device:
+    stands_in = device.partition(":")[0] == backend.device_type != backend.tensor_device_type
+    return torch.device(backend.tensor_device_type if stands_in else device)

@@ -1,6 +1,7 @@
 """Writes a host program as the source of one flat Python function, so that a call interprets no IR.
 
-No text of the user's reaches the source: names, messages and constants are bound as objects.
+No text of the user's reaches the source: names, messages and constants are bound as objects. Each is written down as a
+*recipe* of plain values, so that another process can link the same code without the IR.
 """
 
 from __future__ import annotations
@@ -8,7 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import keyword
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,45 +23,88 @@ from kcompile.backend import Runner
 from kcompile.dialects import host, launches, literals, sizes
 from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
+from kcompile.errors import Line
 from kcompile.host.kernels import Kernel, device_of, source_line
-from kcompile.runtime import library
+from kcompile.runtime import library, private
+
+Recipe = tuple[Any, ...]  # a kind, which `link` knows how to make, and its arguments
 
 _NUMBERS = {DType.BOOL: "bool", DType.I64: "int", DType.F64: "float"}
+_DEEPEST_BRANCH = 40  # Python refuses more than 100 levels of indentation.
 
 
-class Devices:
-    """What the names of devices in the IR stand for when the program runs."""
+def write(
+    function: host.FuncOp, kernels: Mapping[str, Sequence[Kernel]], running_ahead: Collection[str]
+) -> tuple[CodeType, list[Recipe]]:
+    """`kernels` are those of each device, in the order of its runner's launchers."""
+    writer, block = _Writer(kernels, running_ahead), function.body.block
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(writer.indented(f"def run({', '.join(map(writer.name, block.args))}):"))
+        if any(isinstance(op, host.CallOp | launches.ViewOp) for op in host_ops(block)):
+            # The graph holds autocast's casts already, and gradients are taken outside.
+            stack.enter_context(writer.indented("with below_autograd(), without_autocast():"))
+        writer.bind_from_types(block.args)
+        writer.block(block)
+    return compile("\n".join(writer.lines), "<kcompile host program>", "exec"), writer.recipes
 
-    def __init__(self, runners: Mapping[str, Runner], real: Callable[[str], torch.device]) -> None:
-        self.runners = runners
-        self.real = real
 
-    def running_ahead(self, names: Sequence[str] | None = None) -> list[Runner]:
-        return [
-            runner for name, runner in self.runners.items() if runner.runs_ahead and (names is None or name in names)
-        ]
-
-
-def build(
-    function: host.FuncOp, launchers: Mapping[Operation, tuple[Kernel, Callable[..., Any]]], devices: Devices
+def link(
+    code: CodeType, recipes: Sequence[Recipe], runners: Mapping[str, Runner], real: Callable[[str], torch.device]
 ) -> Callable[..., tuple[Any, ...]]:
-    writer = _Writer(launchers, devices)
-    arguments = function.body.block.args
-    with writer.indented(f"def run({', '.join(map(writer.name, arguments))}):"):
-        writer.bind_from_types(arguments)
-        writer.block(function.body.block)
-    exec(compile("\n".join(writer.lines), "<kcompile host program>", "exec"), writer.globals)
+    """`real` says where the tensors are that the IR has on a device."""
+    makers: dict[str, Callable[..., Any]] = {
+        "value": lambda value: value,
+        "attribute": lambda module, name: getattr(importlib.import_module(module), name),
+        "device": real,
+        "op": library.operation,
+        "launcher": lambda device, position: runners[device].launchers[position],
+        "allocator": lambda device, size: runners[device].allocator(size),
+        "hook": lambda device, name: getattr(runners[device], name),
+        "site": lambda error, text, line: failures.Site(error, text, line and Line(*line)),
+        "blame": lambda name, line: failures.Blame(name, line and Line(*line)),
+        "conform": lambda dtype, device, callee, line: (
+            library.Expected(getattr(torch, dtype), real(device), callee, line and Line(*line)).conform
+        ),
+    }
+    namespace = {f"c{position}": makers[kind](*arguments) for position, (kind, *arguments) in enumerate(recipes)}
+    namespace |= {"below_autograd": private.below_autograd, "without_autocast": private.without_autocast}
+    namespace |= {
+        "view": library.view,
+        "flattened": library.flattened,
+        "div": lambda a, b: a // (b or 1),
+        "mod": lambda a, b: a % (b or 1),
+    }
+    exec(code, namespace)
     # Without the cycle through its globals, a dropped program frees its code at once.
-    return writer.globals.pop("run")
+    return namespace.pop("run")
+
+
+def host_ops(block: Block) -> Iterator[Operation]:
+    """In order, with those inside branches and loops, and without those inside kernels."""
+    for op in block.ops:
+        yield op
+        if isinstance(op, host.IfOp | host.WhileOp):
+            for region in op.regions:
+                yield from host_ops(region.block)
+
+
+def _place(op: Operation) -> tuple[str, int] | None:
+    line = source_line(op)
+    return line and (line.file, line.number)
 
 
 class _Writer:
-    def __init__(self, launchers: Mapping[Operation, tuple[Kernel, Callable[..., Any]]], devices: Devices) -> None:
-        self.launchers = launchers
-        self.devices = devices
-        self.globals: dict[str, Any] = {"div": lambda a, b: a // (b or 1), "mod": lambda a, b: a % (b or 1)}
+    def __init__(self, kernels: Mapping[str, Sequence[Kernel]], running_ahead: Collection[str]) -> None:
+        self.launches = {
+            kernel.launch: (kernel, device, position)
+            for device, found in kernels.items()
+            for position, kernel in enumerate(found)
+        }
+        self.running_ahead = running_ahead
+        self.recipes: list[Recipe] = []
         self.lines: list[str] = []
         self.depth = 0
+        self.arm: str | None = None  # what holds in the arm that is being written, if it has been flattened
         self.names: dict[object, str] = {}
         self.bound: set[Symbol] = set()
 
@@ -65,21 +112,20 @@ class _Writer:
         self.lines.append("    " * self.depth + text)
 
     @contextlib.contextmanager
-    def indented(self, header: str) -> Iterator[None]:
+    def indented(self, header: str, arm: str | None = None) -> Iterator[None]:
         self.line(header)
         self.depth += 1
-        bound = set(self.bound)
+        outer, self.arm = (set(self.bound), self.arm), arm
         yield
-        self.bound = bound
+        self.bound, self.arm = outer
         self.depth -= 1
 
     def name(self, value: object) -> str:
         return self.names.setdefault(value, f"{'n' if isinstance(value, Symbol) else 'v'}{len(self.names)}")
 
-    def constant(self, value: object) -> str:
-        name = f"c{len(self.globals)}"
-        self.globals[name] = value
-        return name
+    def constant(self, *recipe: Any) -> str:
+        self.recipes.append(recipe)
+        return f"c{len(self.recipes) - 1}"
 
     def size(self, size: Size) -> str:
         return sizes.spell(size, self.name)
@@ -114,21 +160,30 @@ class _Writer:
             case literals.Operand(position):
                 return self.name(operands[position])
             case literals.TorchName(name):
-                return self.constant(getattr(torch, name))
+                return self.constant("attribute", "torch", name)
             case literals.Device(name):
-                return self.constant(self.devices.real(name))
-        return self.size(value) if isinstance(value, Expr) else self.constant(value)
+                return self.constant("device", name)
+        if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+            return repr(value)
+        return self.size(value) if isinstance(value, Expr) else self.constant("value", value)
 
-    def invocation(self, callee: object, op: host.CallOp | host.NumberOp) -> str:
+    def invocation(self, callee: str, op: host.CallOp | host.NumberOp) -> str:
         arguments = op.arguments.data
         spelled = [self.literal(value, op.operands) for value in arguments.positional]
-        if arguments.keywords:
-            pairs = (f"{self.constant(key)}: {self.literal(value, op.operands)}" for key, value in arguments.keywords)
-            spelled.append(f"**{{{', '.join(pairs)}}}")
-        return f"{self.constant(callee)}({', '.join(spelled)})"
+        for key, value in arguments.keywords:
+            literal, is_plain = self.literal(value, op.operands), key.isidentifier() and not keyword.iskeyword(key)
+            spelled.append(f"{key}={literal}" if is_plain else f"**{{{self.constant('value', key)}: {literal}}}")
+        return f"{callee}({', '.join(spelled)})"
 
-    def raise_failure(self, expression: str) -> None:
-        self.line(f"if failure := {expression}: raise failure")
+    def attempt(self, statement: str, name: str, op: Operation) -> None:
+        self.line(f"try: {statement}")
+        self.line(f"except Exception as error: raise {self.constant('blame', name, _place(op))}(error)")
+
+    def hooks(self, name: str, op: Operation | None = None) -> list[str]:
+        """Calls on the runners that run ahead, of the devices that `op` touches or else of all."""
+        types = [value.type for value in (*op.operands, *op.results)] if op else []
+        devices = {type.device for type in types if isinstance(type, TensorType)} if op else self.running_ahead
+        return [f"{self.constant('hook', device, name)}()" for device in self.running_ahead if device in devices]
 
     @functools.singledispatchmethod
     def op(self, op: Operation) -> None:
@@ -138,10 +193,9 @@ class _Writer:
     def _(self, op: launches.AllocOp) -> None:
         type = type_of(op.result)
         size = type.numel * type.dtype.itemsize
-        allocate = self.devices.runners[type.device].allocator(size if isinstance(size, int) else None)
-        dtype = self.constant(getattr(torch, type.dtype.torch_name))
-        layout = f"{self.sizes(type.shape)}, {self.sizes(type.strides)}"
-        self.line(f"{self.name(op.result)} = {self.constant(allocate)}({layout}, {dtype})")
+        allocate = self.constant("allocator", type.device, size if isinstance(size, int) else None)
+        dtype = self.constant("attribute", "torch", type.dtype.torch_name)
+        self.line(f"{self.name(op.result)} = {allocate}({self.sizes(type.shape)}, {self.sizes(type.strides)}, {dtype})")
 
     @op.register
     def _(self, op: launches.FreeOp) -> None:
@@ -151,68 +205,62 @@ class _Writer:
     def _(self, op: launches.ViewOp) -> None:
         type = type_of(op.result)
         layout = f"{self.sizes(type.shape)}, {self.sizes(type.strides)}, {self.size(op.offset)}"
-        self.line(f"{self.name(op.result)} = {self.constant(library.view)}({self.name(op.base)}, {layout})")
+        self.line(f"{self.name(op.result)} = view({self.name(op.base)}, {layout})")
 
     @op.register
     def _(self, op: launches.LaunchOp) -> None:
-        kernel, launcher = self.launchers[op]
+        kernel, device, position = self.launches[op]
         arguments = ", ".join(map(self.name, (*kernel.tensors, *kernel.numbers, *kernel.symbols)))
-        self.line(f"failure = {self.constant(launcher)}({arguments})")
+        self.line(f"failure = {self.constant('launcher', device, position)}({arguments})")
 
     @op.register
     def _(self, op: host.CallOp) -> None:
-        values = (*op.operands, *op.results)
-        ahead = self.devices.running_ahead(
-            [value.type.device for value in values if isinstance(value.type, TensorType)]
-        )
-        for runner in ahead:
-            self.raise_failure(f"{self.constant(runner.before_library_call)}()")
-        with self.indented("try:"):
-            call = self.invocation(library.caller(op.callee.data), op)
-            self.line(f"{self.names_of(op.results)} = {call}" if op.results else call)
-            self.line(f"failure = {' or '.join(f'{self.constant(r.after_library_call)}()' for r in ahead) or None}")
-        with self.indented("except Exception as error:"):
-            self.line("failure = error")
-        if not isinstance(op.next_op, launches.CheckOp):
-            self.conform(op)
+        for hook in self.hooks("before_library_call", op):
+            self.line(f"if failure := {hook}: raise failure")
+        call = self.invocation(self.constant("op", op.callee.data), op)
+        if library.gives_one_tensor(op.callee.data) and op.results:
+            call = f"{self.name(op.results[0])} = {call}"
+        elif op.results:
+            call = f"{self.names_of(op.results)} = flattened({call})"
+        self.attempt(call, op.callee.data, op)
 
     @op.register
     def _(self, op: launches.CheckOp) -> None:
         checked = op.prev_op
-        assert isinstance(checked, host.CallOp | launches.LaunchOp)
-        name = checked.callee.data if isinstance(checked, host.CallOp) else f"kernel {checked.sym_name.data}"
-        self.line(f"if failure: raise {self.constant(failures.Blame(name, source_line(op)))}(failure)")
         if isinstance(checked, host.CallOp):
+            for hook in self.hooks("after_library_call", checked):
+                self.line(
+                    f"if failure := {hook}: raise {self.constant('blame', checked.callee.data, _place(op))}(failure)"
+                )
             self.conform(checked)
+        else:
+            assert isinstance(checked, launches.LaunchOp)
+            blame = self.constant("blame", f"kernel {checked.sym_name.data}", _place(op))
+            self.line(f"if failure: raise {blame}(failure)")
 
     def conform(self, op: host.CallOp) -> None:
         """Kernels trust types, so a library's result is made to lie as its type says, or refused."""
         self.bind_from_types(op.results)
         for result in op.results:
             if isinstance(type := result.type, TensorType) and type.layout == "strided":
-                expected = library.Expected(
-                    getattr(torch, type.dtype.torch_name),
-                    self.devices.real(type.device),
-                    op.callee.data,
-                    source_line(op),
-                )
-                layout = f"{self.sizes(type.shape)}, {self.sizes(type.strides)}"
-                self.line(f"{self.name(result)} = {self.constant(expected.conform)}({self.name(result)}, {layout})")
+                name, shape, strides = self.name(result), self.sizes(type.shape), self.sizes(type.strides)
+                conform = self.constant("conform", type.dtype.torch_name, type.device, op.callee.data, _place(op))
+                statement = f"{name} = {conform}({name}, {shape}, {strides})"
+                if library.gives_plain_tensors(op.callee.data) and not getattr(torch, type.dtype.torch_name).is_complex:
+                    dtype = self.constant("attribute", "torch", type.dtype.torch_name)
+                    differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}"
+                    statement = f"if {differs}: {statement}"
+                self.line(statement)
 
     @op.register
     def _(self, op: launches.WaitOp) -> None:
-        for runner in self.devices.running_ahead():
-            self.raise_failure(f"{self.constant(runner.wait)}()")
+        for hook in self.hooks("wait"):
+            self.line(f"if failure := {hook}: raise failure")
 
     @op.register
     def _(self, op: host.NumberOp) -> None:
-        module, _, function = op.callee.data.partition(".")
-        (result,) = op.results
-        with self.indented("try:"):
-            call = self.invocation(getattr(importlib.import_module(module), function), op)
-            self.line(f"{self.name(result)} = {_NUMBERS[dtype_of(result)]}({call})")
-        with self.indented("except Exception as error:"):
-            self.line(f"raise {self.constant(failures.Blame(op.callee.data, source_line(op)))}(error)")
+        (result,), call = op.results, self.invocation(self.constant("attribute", *op.callee.data.split(".")), op)
+        self.attempt(f"{self.name(result)} = {_NUMBERS[dtype_of(result)]}({call})", op.callee.data, op)
 
     @op.register
     def _(self, op: host.ItemOp) -> None:
@@ -220,22 +268,37 @@ class _Writer:
 
     @op.register
     def _(self, op: host.BindOp) -> None:
-        symbol, site = self.name(op.symbol), failures.Site("value", "a size cannot be negative: {0}", source_line(op))
+        symbol, site = (
+            self.name(op.symbol),
+            self.constant("site", "value", "a size cannot be negative: {0}", _place(op)),
+        )
         self.bound.add(op.symbol)
         self.line(f"{symbol} = {self.name(op.value)}")
-        self.line(f"if {symbol} < 0: raise {self.constant(site)}({symbol})")
+        self.line(f"if {symbol} < 0: raise {site}({symbol})")
 
     @op.register
     def _(self, op: host.RequireOp) -> None:
-        site = self.constant(failures.Site(op.error.data, op.message.data, source_line(op)))
+        site = self.constant("site", op.error.data, op.message.data, _place(op))
         self.line(f"if not {self.name(op.condition)}: raise {site}({self.names_of(op.shown)})")
 
     @op.register
     def _(self, op: host.IfOp) -> None:
-        for header, region in ((f"if {self.name(op.condition)}:", op.then), ("else:", op.otherwise)):
-            with self.indented(header):
+        condition, outer = self.name(op.condition), self.arm
+        arms: list[tuple[str, str | None]] = [(f"if {condition}:", None), ("else:", None)]
+        if outer is not None:  # these arms stand beside the one that holds them, which then goes on
+            self.line("pass")
+            self.depth -= 1
+        if outer is not None or self.depth > _DEEPEST_BRANCH:
+            then, otherwise = self.name(op.then), self.name(op.otherwise)
+            self.line(f"{then}, {otherwise} = ({condition}, not {condition}) if {outer or True} else (False, False)")
+            arms = [(f"if {then}:", then), (f"if {otherwise}:", otherwise)]
+        for (header, arm), region in zip(arms, op.regions, strict=True):
+            with self.indented(header, arm):
                 self.block(region.block)
                 self.assign(op.results, host.yielded(region))
+        if outer is not None:
+            self.line(f"if {outer}:")
+            self.depth += 1
         self.bind_from_types(op.results)
 
     @op.register
@@ -255,7 +318,7 @@ class _Writer:
 def devices_used(function: host.FuncOp) -> list[str]:
     """The devices that the program allocates on, launches on or calls a library on."""
     names = []
-    for op in function.walk():
+    for op in host_ops(function.body.block):
         if isinstance(op, launches.LaunchOp):
             names.append(device_of(op.kernel))
         elif isinstance(op, launches.AllocOp | host.CallOp):

@@ -2,43 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from kcompile import errors
+from kcompile.runtime import private
 
 
-def overload(callee: str) -> Any:
-    namespace, name, variant = callee.split(".")
-    return getattr(getattr(getattr(torch.ops, namespace), name), variant)
+def _overload(callee: str) -> Any:
+    try:
+        return operator.attrgetter(callee)(torch.ops)
+    except AttributeError:
+        what = f"the program calls {callee}, which this process has not defined"
+        raise errors.CompileError(errors.message(what, details=["Import the library that defines it."])) from None
 
 
-def _flatten(result: Any) -> Iterator[Any]:
+def operation(callee: str) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return _overload(callee).op
+
+
+def gives_one_tensor(callee: str) -> bool:
+    return [str(result.type) for result in private.results_of(_overload(callee))] == ["Tensor"]
+
+
+def gives_plain_tensors(callee: str) -> bool:
+    """Whether the real results are known to be on the promised device, and no lazy negations."""
+    return callee.startswith("aten.") and all(item.alias_info is None for item in private.results_of(_overload(callee)))
+
+
+def flattened(result: Any) -> list[Any]:
     if isinstance(result, tuple | list):
-        for item in result:
-            yield from _flatten(item)
-    elif result is not None:
-        yield result
-
-
-def caller(callee: str) -> Callable[..., Sequence[Any]]:
-    """The op, returning a flat sequence. The graph holds autocast's casts already, and gradients are taken outside."""
-    op = overload(callee)
-
-    def call(*args: Any, **kwargs: Any) -> Sequence[Any]:
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
-            result = op(*args, **kwargs)
-        return (result,) if isinstance(result, torch.Tensor) else tuple(_flatten(result))
-
-    return call
+        return [leaf for item in result for leaf in flattened(item)]
+    return [] if result is None else [result]
 
 
 def view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
-    """`base`'s memory, in a tensor that autograd does not know as a view."""
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        return base.as_strided(shape, strides, int(base.storage_offset()) + offset if all(shape) else 0)
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset if all(shape) else 0)
 
 
 class Expected(NamedTuple):

@@ -19,6 +19,10 @@ set_grad_enabled = _C._set_grad_enabled
 bump_versions = _C._increment_version
 
 
+def results_of(op: Any) -> list[Any]:
+    return op._schema.returns
+
+
 def direct_apply(function: Any) -> Any:
     """A Function's `apply` without the microseconds of Python that look for `torch.func` transforms."""
     return super(torch.autograd.function._SingleLevelFunction, function).apply
