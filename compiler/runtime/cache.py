@@ -1,8 +1,8 @@
-"""A disk cache of machine code and PTX: bytes, found by a digest of everything that they were made from.
+"""A disk cache of programs, machine code and PTX: bytes, found by a digest of everything that they were made from.
 
-The cache only ever saves time. An entry is written whole and then renamed, so a concurrent or killed process
-leaves no half of one; it starts with a checksum, so a corrupt one is a miss; and a folder that cannot be used,
-or that someone else could write code into, is treated as empty.
+The cache only ever saves time. An entry is written into a file without a name and then linked, so a concurrent or
+killed process leaves nothing behind; it starts with a checksum, so a corrupt one is a miss; and a folder that cannot
+be used, or that someone else could write code into, is treated as empty.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -54,12 +53,12 @@ def load(key: str) -> bytes | None:
         if not _is_private(path.parent.stat()):
             return None
         with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
-                return None
+            is_private = _is_private(os.fstat(file.fileno()))
             checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+        if not is_private or checksum != _checksum(key, data):
+            path.unlink()
+            return None
     except OSError:
-        return None
-    if checksum != _checksum(key, data):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # Trimming goes by the time of last use.
@@ -73,11 +72,23 @@ def store(key: str, data: bytes) -> None:
         path.parent.mkdir(0o700, exist_ok=True)
         if not _is_private(path.parent.stat()):
             return
-        descriptor, partial = tempfile.mkstemp(".partial", f"{key}.", path.parent)
-        with open(descriptor, "wb") as file:
-            file.write(_checksum(key, data) + data)
-        os.replace(partial, path)
+        with contextlib.suppress(FileExistsError):
+            _write(path, _checksum(key, data) + data)
         _trim(path.parent)
+
+
+def _write(path: Path, contents: bytes) -> None:
+    """An entry that is there already stays."""
+    try:
+        with open(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o600), "wb") as file:
+            file.write(contents)
+            file.flush()
+            # Only `linkat` follows the link to the open file, and Python calls it only when it is given a descriptor.
+            os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    except (AttributeError, OSError):
+        # This system has no files without a name. Half an entry fails its checksum, and its next reader deletes it.
+        with open(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
+            file.write(contents)
 
 
 def _path(key: str) -> Path:
@@ -93,10 +104,12 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _trim(shard: Path) -> None:
-    """Delete the least recently used entries, and what killed writers left, until the shard is within its share."""
+    """Deletes the least recently used entries until the shard is within its share."""
     entries = []
     for entry in os.scandir(shard):
-        if _OWN_FILE.fullmatch(entry.name):
+        if (match := _OWN_FILE.fullmatch(entry.name)) and match[1]:
+            Path(entry.path).unlink(missing_ok=True)  # release 0.1 wrote these, and left them when it was killed
+        elif match:
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat()
                 entries.append((status.st_mtime_ns, status.st_size, entry.path))

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import io
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +23,7 @@ from kcompile.dialects.types import TensorType
 from kcompile.errors import CompileError, Line
 from kcompile.host.kernels import Kernel, device_of, source_lines
 from kcompile.passes import pipeline
-from kcompile.runtime import host_code
+from kcompile.runtime import cache, host_code
 
 
 @dataclass(frozen=True)
@@ -139,8 +143,33 @@ class Compilation:
         return *self._host_code, {device: code.image() for device, (_, code) in self._code.items()}
 
 
-def restored(image: tuple[Any, ...], backend: Backend) -> Callable[..., tuple[Any, ...]]:
-    code, recipes, devices = image
+def maker(backend: Backend) -> str | None:
+    """All that shapes a program's image besides its IR, or None if it must be compiled anew."""
+    machine = None if pipeline.verify_each_pass else backend.fingerprint()
+    settings = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+    return machine and f"{_versions()} {backend!r} {machine} {settings}"
+
+
+@functools.cache
+def _versions() -> str:
+    """Our source counts by its contents, since a checkout changes while its version stays."""
+    packages = (importlib.import_module(name) for name in ("kcompile", "kcompile.dialects", "kcompile.backends"))
+    files = sorted({file.resolve() for package in packages for file in Path(package.__path__[0]).rglob("*.py")})
+    others = [sys.version, torch.__version__, str(torch.version.git_version), *map(version, ("xdsl", "sympy"))]
+    return cache.key(*others, *(file.read_bytes() for file in files))
+
+
+def restored(image: tuple[Any, ...], backend: Backend, lines: Mapping[Any, Any]) -> Callable[..., tuple[Any, ...]]:
+    """`lines` says where each of the image's source lines is now. A line is a pair of a file and a number."""
+
+    def moved(item: Any) -> Any:
+        if type(item) is tuple and list(map(type, item)) == [str, int] and item in lines:
+            return lines[item]
+        if type(item) is dict:
+            return {key: moved(value) for key, value in item.items()}
+        return type(item)(map(moved, item)) if type(item) in (tuple, list) else item
+
+    code, recipes, devices = moved(image)
     real = functools.partial(_real, backend)
     return host_code.link(
         code, recipes, {name: backend.restore(item, real(name)) for name, item in devices.items()}, real

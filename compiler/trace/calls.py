@@ -87,7 +87,7 @@ class CallImporter:
                 return item
             meta = next(metas)
             is_moved = item.type.device != self.emitter.placement.name(meta.device)
-            return item if is_moved or meta.memory_order() is None else self.emitter.laid_out(item, meta)
+            return item if is_moved or self.emitter.memory_order(meta) is None else self.emitter.laid_out(item, meta)
 
         return mapped(laid_out, arguments)
 

@@ -37,6 +37,7 @@ class Emitter:
         self.recorder, self.placement, self.block = recorder, placement, block
         self.values: dict[Value, SSAValue] = dict(outer.values) if outer else {}
         self.scalars: Scalars = Scalars(recorder.symbols, self.add, outer.scalars if outer else None)
+        self._orders: dict[tuple[Any, ...], list[int] | None] = outer._orders if outer else {}
         self.line: Line | None = outer.line if outer else None
 
     def add(self, op: Operation) -> Operation:
@@ -61,9 +62,16 @@ class Emitter:
     def argument_type(self, meta: Meta) -> TensorType:
         return self._type(meta, [self.scalars.size(stride) for stride in meta.strides])
 
+    def memory_order(self, meta: Meta) -> list[int] | None:
+        """A model has few layouts, and reasoning about one with symbols is a quarter of importing an op."""
+        key = tuple(item.node.expr if isinstance(item, SYMBOLIC) else item for item in (*meta.shape, *meta.strides))
+        if key not in self._orders:
+            self._orders[key] = meta.memory_order()
+        return self._orders[key]
+
     def computed_type(self, meta: Meta) -> TensorType:
         """It has eager's strides if they are dense."""
-        order, plain = meta.memory_order(), self._type(meta, None)
+        order, plain = self.memory_order(meta), self._type(meta, None)
         if order is None:
             return plain
         inner = {dim: order[position + 1 :] for position, dim in enumerate(order)}

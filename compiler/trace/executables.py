@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import marshal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kcompile.errors import BackendUnavailable, CompileError, DeviceError, message
 from kcompile.passes import pipeline
-from kcompile.runtime import loading
+from kcompile.runtime import cache, compilation, loading
 from kcompile.runtime.arguments import Checked, Run
 from kcompile.runtime.compilation import Compilation
 from kcompile.runtime.program import Function, Layout, Signature
 from kcompile.trace import private
 from kcompile.trace.devices import Placement
+from kcompile.trace.fingerprint import Fingerprint, Opaque
 from kcompile.trace.graph import Graph, Meta, Value
 from kcompile.trace.importer import Imported
 from kcompile.trace.intercept import LOCK
@@ -67,8 +70,8 @@ class Executable:
             self._check_strict(self.compiled(self.imported()))
         return self.compiled(self.imported())
 
-    def _check_strict(self, compilation: Compilation) -> None:
-        if self.placement.strict and (calls := compilation.library_calls):
+    def _check_strict(self, compiled: Compilation) -> None:
+        if self.placement.strict and (calls := compiled.library_calls):
             line = next(iter(calls[0].lines), None)
             names = ", ".join(dict.fromkeys(call.name for call in calls))
             raise CompileError(message(f"strict=True, but {self.name} needs a library call: {names}", line))
@@ -78,10 +81,38 @@ class Executable:
         """The program. It trusts its arguments to be as they were traced."""
         with private.without_modes(), private.without_transforms():
             self._check_available()
+            run, constants, errors = self._loaded()
+        return loading.completed(run, constants, self._written_positions(), errors)
+
+    def _loaded(self) -> tuple[Run, list[Any], dict[str, type[BaseException]]]:
+        """From the disk cache if it is there, and without importing the graph if that has no effect but the module."""
+        placement, seen = self.placement, Fingerprint(self.recorder.symbols)
+        maker, facts, imported = compilation.maker(placement.backend), None, None
+        if maker is None:
             imported = self.imported()
-            self._check_strict(compilation := self.compiled(imported))
-            run = compilation.load()
-        return loading.completed(run, imported.constants, self._written_positions(), imported.errors)
+            self._check_strict(compiled := self.compiled(imported))
+            return compiled.load(), imported.constants, imported.errors
+        with pipeline.compiling():
+            try:
+                facts = seen.facts()
+                content = facts + seen.of([self.name, self.graph, self.results, self.written, [*self.layouts.items()]])
+            except Opaque:
+                seen, imported = Fingerprint(self.recorder.symbols), self.imported()
+                content = seen.of_ir(self.compiled(imported).source)
+        key = cache.key("program", maker, str(placement.device), str(placement.strict), content)
+        if (entry := cache.load(key)) is not None:
+            stands_alone, lines, image = marshal.loads(entry)
+            found = imported or (seen if stands_alone else self.imported())
+            moved = dict(zip(lines, seen.lines, strict=True))
+            return compilation.restored(image, placement.backend, moved), found.constants, found.errors
+        stands_alone, imported = imported is None, imported or self.imported()
+        stands_alone = stands_alone and seen.facts() == facts and seen.errors == imported.errors
+        stands_alone = stands_alone and list(map(id, seen.constants)) == list(map(id, imported.constants))
+        self._check_strict(compiled := self.compiled(imported))
+        run = compiled.load()
+        with contextlib.suppress(ValueError):  # an argument of a library call is no plain value
+            cache.store(key, marshal.dumps((stands_alone, list(seen.lines), compiled.image())))
+        return run, imported.constants, imported.errors
 
     def _check_available(self) -> None:
         try:

@@ -271,6 +271,15 @@ class Require:
     text: str
     is_assumption: bool = False  # torch's shape rules made it, and the types of later values rely on it
 
+    @property
+    def message(self) -> str:
+        return self.text or "the assertion failed"
+
+    @property
+    def own_error(self) -> dict[str, type[BaseException]]:
+        """Its type by its message, unless the program's own exception is one of that type."""
+        return {} if self.error in (AssertionError, RuntimeError) else {self.message: self.error}
+
 
 @dataclass(frozen=True)
 class Bind:

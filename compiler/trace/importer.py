@@ -140,11 +140,9 @@ class _Importer:
 
     def _require(self, node: Node) -> Sequence[Any]:
         target = node.target
-        text = target.text or "the assertion failed"
-        if target.error not in (AssertionError, RuntimeError):
-            self.function.errors[text] = target.error
+        self.function.errors |= target.own_error
         kind = "assertion" if target.error is AssertionError else "value"
-        escaped = text.replace("{", "{{").replace("}", "}}")
+        escaped = target.message.replace("{", "{{").replace("}", "}}")
         self.emitter.add(host.RequireOp(self.emitter.condition(node.args[0]), kind, escaped))
         if target.is_assumption:
             self.scalars.equate(node.args[0])

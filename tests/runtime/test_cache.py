@@ -70,3 +70,27 @@ def test_a_reader_never_sees_half_an_entry():
     with ThreadPoolExecutor(4) as pool:
         for data in pool.map(write_then_read, range(40)):
             assert len(data) == 100_000 and len(set(data)) == 1
+
+
+def test_a_writer_that_dies_leaves_nothing(folder, monkeypatch):
+    def die(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "link", die)
+    with pytest.raises(KeyboardInterrupt):
+        cache.store(KEY, b"code")
+    assert not files(folder)
+
+
+def test_without_nameless_files_entries_are_still_kept(folder, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    cache.store(KEY, b"code")
+    assert cache.load(KEY) == b"code" and len(files(folder)) == 1
+
+
+def test_what_an_earlier_release_left_is_swept(folder):
+    cache.store(KEY, b"code")
+    [entry] = files(folder)
+    entry.with_name(f"{KEY}.x1y2.partial").write_bytes(b"co")
+    cache.store(KEY, b"code")
+    assert files(folder) == [entry]
