@@ -71,8 +71,7 @@ def link(
     namespace |= {
         "view": library.view,
         "flattened": library.flattened,
-        "div": lambda a, b: a // (b or 1),
-        "mod": lambda a, b: a % (b or 1),
+        **sizes.FUNCTIONS,
     }
     exec(code, namespace)
     # Without the cycle through its globals, a dropped program frees its code at once.
