@@ -85,6 +85,13 @@ class Code(ABC):
     @abstractmethod
     def load(self, device: torch.device) -> Runner: ...
 
+    def image(self) -> object:
+        """Plain values, such as `marshal` can write, from which `Backend.restore` makes the same runner.
+
+        A source line in it is a pair of a file and a number.
+        """
+        raise NotImplementedError
+
     def scratch_bytes(self, kernel: Kernel) -> int:
         """What a launcher allocates for itself, at the hinted sizes."""
         return 0
@@ -123,6 +130,13 @@ class Backend(ABC):
 
     @abstractmethod
     def generate(self, kernels: Sequence[Kernel]) -> Code: ...
+
+    def fingerprint(self) -> str | None:
+        """All that its code depends on besides the IR. With one, programs are kept on disk as their `Code.image`."""
+        return None
+
+    def restore(self, image: Any, device: torch.device) -> Runner:
+        raise NotImplementedError
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:

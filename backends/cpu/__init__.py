@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from xdsl.passes import ModulePass
 
-from kcompile.backend import Backend, Code, Costs, Kernel
-from kcompile.backends.cpu import tuning
-from kcompile.backends.cpu.code import CpuCode
+from kcompile.backend import Backend, Code, Costs, Kernel, Runner
+from kcompile.backends.cpu import machine, tuning
+from kcompile.backends.cpu.code import CpuCode, CpuRunner
 from kcompile.backends.cpu.schedule import PASSES
 from kcompile.backends.cpu.schedule.grouping import GroupScatters
 
@@ -28,6 +30,13 @@ class CpuBackend(Backend):
 
     def generate(self, kernels: Sequence[Kernel]) -> Code:
         return CpuCode(kernels)
+
+    def fingerprint(self) -> str | None:
+        """A subclass is someone else's source, whose changes would go unnoticed."""
+        return machine.fingerprint() if type(self) is CpuBackend else None
+
+    def restore(self, image: Any, device: torch.device) -> Runner:
+        return CpuRunner(*image)
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:

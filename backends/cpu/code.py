@@ -17,6 +17,8 @@ from kcompile.backends.llvm.function import Module
 from kcompile.dialects import sizes
 from kcompile.dialects.schedule import KernelPlan, Sort
 from kcompile.dialects.types import dtype_of
+from kcompile.errors import Line
+from kcompile.failures import Site
 
 # By whether a kernel is brief, and so keeps Python's lock.
 _ENTRY = {False: ctypes.CFUNCTYPE, True: ctypes.PYFUNCTYPE}
@@ -49,22 +51,32 @@ class CpuCode(Code):
         most = sizes.estimate(KernelPlan.of(kernel.op).threads, kernel.hints)
         return sizes.estimate(each, kernel.hints) * (max(min(most, torch.get_num_threads()), 1) - spared)
 
+    @functools.cached_property
+    def _machine_code(self) -> bytes:
+        return machine.machine_code(self.llvm, self.processor) if self.kernels else b""
+
+    @functools.cached_property
+    def _launches(self) -> list[tuple[Any, ...]]:
+        return list(map(_launch, self.kernels))
+
+    def image(self) -> tuple[bytes, list[tuple[Any, ...]]]:
+        return self._machine_code, self._launches
+
     def load(self, device: torch.device) -> Runner:
-        names = [kernel.name for kernel in self.kernels]
-        library = machine.link(machine.machine_code(self.llvm, self.processor), names) if names else {}
-        return CpuRunner([_launcher(kernel, library) for kernel in self.kernels])
+        return CpuRunner(*self.image())
 
 
 class CpuRunner(Runner):
-    def __init__(self, launchers: list[Callable[..., Failure]]) -> None:
-        self.launchers = launchers
+    def __init__(self, code: bytes, launches: Sequence[tuple[Any, ...]]) -> None:
+        library = machine.link(code, [name for name, *_ in launches]) if launches else {}
+        self.launchers = [_launcher(library, *launch) for launch in launches]
 
     def allocator(self, size: int | None) -> Allocator:
         return memory.allocator(size)
 
 
-def _launcher(kernel: Kernel, library: Any) -> Callable[..., Failure]:
-    """Written as source, so that a launch runs no Python loop."""
+def _launch(kernel: Kernel) -> tuple[Any, ...]:
+    """The arguments of `_launcher`, as plain values. It is written as source, so that a launch runs no Python loop."""
     tensors = [f"t{number}" for number in range(len(kernel.tensors))]
     numbers = [f"v{number}" for number in range(len(kernel.numbers))]
     symbols: dict[sizes.Atom, str] = {symbol: f"n{number}" for number, symbol in enumerate(kernel.symbols)}
@@ -87,20 +99,27 @@ def _launcher(kernel: Kernel, library: Any) -> Callable[..., Failure]:
         "else: site = entry(block)",
         "if site: return faults[site - 1](*unpack(block))",
     ]
+    source = "\n    ".join([f"def launch({', '.join([*tensors, *numbers, *symbols.values()])}):", *lines])
+    code = compile(source, f"<kcompile launcher of {kernel.name}>", "exec")
+    layout = f"{8 * frame.THREADS}xqQ{len(tensors)}Q{formats}{len(symbols)}q"
+    faults = [(site.error, site.message, site.line and tuple(site.line)) for site in kernel.faults()]
+    return kernel.name, code, layout, KernelPlan.of(kernel.op).brief, faults
+
+
+def _launcher(library: Any, name: str, code: Any, layout: str, is_brief: bool, faults: Any) -> Callable[..., Failure]:
     namespace = {
         **sizes.FUNCTIONS,
         "get_num_threads": torch.get_num_threads,
         "empty": memory.allocator(None),
         "uint8": torch.uint8,
-        "pack": struct.Struct(f"{8 * frame.THREADS}xqQ{len(tensors)}Q{formats}{len(symbols)}q").pack,
+        "pack": struct.Struct(layout).pack,
         "unpack": struct.Struct(f"{8 * frame.FIRST}x2q").unpack_from,
         "profiler": torch.autograd.profiler,
         "record_function": torch.profiler.record_function,
-        "name": kernel.name,
-        "entry": _ENTRY[KernelPlan.of(kernel.op).brief](ctypes.c_int64, ctypes.c_char_p)(library[kernel.name]),
-        "faults": kernel.faults(),
+        "name": name,
+        "entry": _ENTRY[is_brief](ctypes.c_int64, ctypes.c_char_p)(library[name]),
+        "faults": [Site(error, text, line and Line(*line)) for error, text, line in faults],
         "library": library,
     }
-    source = "\n    ".join([f"def launch({', '.join([*tensors, *numbers, *symbols.values()])}):", *lines])
-    exec(compile(source, f"<kcompile launcher of {kernel.name}>", "exec"), namespace)
+    exec(code, namespace)
     return namespace.pop("launch")

@@ -87,6 +87,12 @@ def openmp() -> dict[str, int]:
         return {}
 
 
+def fingerprint() -> str:
+    processor = host()
+    found = llvm.llvm_version_info, llvm.get_host_cpu_name(), bool(openmp()), caches()
+    return f"{processor.triple} {processor.name} {sorted(processor.features)} {found}"
+
+
 def function_attributes(processor: Processor) -> str:
     tuning = f' "tune-cpu"="{llvm.get_host_cpu_name()}"' if processor is host() else ""
     width = 8 * processor.vector_bytes
