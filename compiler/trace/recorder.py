@@ -10,6 +10,7 @@ import bisect
 import itertools
 import operator
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -65,7 +66,9 @@ def active() -> Recorder:
 
 class Recorder:
     def __init__(self) -> None:
-        self.symbols = Symbols(self.assume)
+        # Every fake tensor leads to the symbols, and autograd's tape holds tensors where the collector cannot look.
+        weak = weakref.proxy(self)
+        self.symbols = Symbols(lambda condition: weak.assume(condition))
         self.fake_mode = private.FakeTensorMode(shape_env=self.symbols, allow_fallback_kernels=True)
         self.fake_mode.cache_enabled = False  # measured: its keys cost more than it saves
         self.root = self.scope = Scope(None)
