@@ -18,6 +18,7 @@ import torch
 from kcompile.runtime import cache
 
 OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_LIBRARIES_PER_LINKER = 16
 _libraries = itertools.count()
 _lock = threading.RLock()
 
@@ -112,13 +113,19 @@ def _optimised(text: str, processor: Processor) -> llvm.ModuleRef:
     )
     module.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    _passes().run(module, builder)
+    return module
+
+
+@functools.cache
+def _passes() -> Any:
+    """llvmlite never frees a pass manager."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, builder)
-    return module
+    return passes
 
 
 def assembly(text: str, processor: Processor) -> str:
@@ -135,8 +142,9 @@ def machine_code(text: str, processor: Processor) -> bytes:
     return cache.cached(cache.key("object", text, *identity), make)
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker takes 150 KB, and 9 KB for each library that it ever had. It goes with the last one that is in use."""
     return llvm.create_lljit_compiler(host().target_machine(), use_jit_link=True)
 
 
@@ -148,4 +156,5 @@ def link(code: bytes, symbols: Sequence[str]) -> Any:
             builder.import_symbol(name, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
-        return builder.link(_linker(), f"kcompile{next(_libraries)}")
+        number = next(_libraries)
+        return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"kcompile{number}")
