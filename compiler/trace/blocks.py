@@ -7,6 +7,7 @@ compute: `no_grad`, custom Functions and torch's formulas all hold. The derivati
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -225,6 +226,8 @@ class Operands:
     def keep(ctx: Any, operands: Sequence[Any], results: Sequence[Any], on_tape: Sequence[bool]) -> None:
         ctx.set_materialize_grads(False)
         ctx.operands, ctx.line = list(operands), active().line()
+        # A block leads to tensors that come after it on the tape, and the collector cannot follow the tape back.
+        weakref.finalize(active(), vars(ctx).clear).atexit = False
         off_tape = selected(results, [not flag for flag in on_tape])
         ctx.mark_non_differentiable(*(item for item in off_tape if isinstance(item, Tensor)))
 
