@@ -24,6 +24,7 @@ from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -256,6 +257,12 @@ class WhileOp(IRDLOperation):
     starts = var_operand_def()
     finals = var_result_def()
     body = region_def("single_block")
+    open = opt_prop_def(UnitAttr)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it may never end, so that a backend should let the user interrupt it."""
+        return self.open is not None
 
     def verify_(self) -> None:
         block = self.body.block
@@ -266,15 +273,17 @@ class WhileOp(IRDLOperation):
         require(yielded == [DType.BOOL.scalar_type, *carried], "a while yields a condition and the next values")
 
     def print(self, printer: Printer) -> None:
+        printer.print_string(" open" * self.is_open)
         syntax.print_carried(printer, self.body.block.args, self.operands)
         syntax.print_body(printer, self, self.body)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
+        marks = {"open": UnitAttr()} if parser.parse_optional_keyword("open") else {}
         arguments, starts = syntax.parse_carried(parser)
         attributes, body = syntax.parse_body(parser, arguments)
         types = [start.type for start in starts]
-        return cls.create(operands=starts, result_types=types, attributes=attributes, regions=[body])
+        return cls.create(operands=starts, result_types=types, properties=marks, attributes=attributes, regions=[body])
 
 
 @irdl_op_definition

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
-from kcompile.backends.cpu import machine, memory
+from kcompile.backends.cpu import interrupts, machine, memory
 from kcompile.backends.cpu.emit import frame, nests, sorting
 from kcompile.backends.llvm.function import Module
-from kcompile.dialects import sizes
+from kcompile.dialects import loops, sizes
 from kcompile.dialects.schedule import KernelPlan, Sort
 from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
@@ -103,10 +103,14 @@ def _launch(kernel: Kernel) -> tuple[Any, ...]:
     code = compile(source, f"<kcompile launcher of {kernel.name}>", "exec")
     layout = f"{8 * frame.THREADS}xqQ{len(tensors)}Q{formats}{len(symbols)}q"
     faults = [(site.error, site.message, site.line and tuple(site.line)) for site in kernel.faults()]
-    return kernel.name, code, layout, KernelPlan.of(kernel.op).brief, faults
+    is_open = any(isinstance(op, loops.WhileOp) and op.is_open for op in kernel.op.walk())
+    return kernel.name, code, layout, KernelPlan.of(kernel.op).brief, is_open, faults
 
 
-def _launcher(library: Any, name: str, code: Any, layout: str, is_brief: bool, faults: Any) -> Callable[..., Failure]:
+def _launcher(
+    library: Any, name: str, code: Any, layout: str, is_brief: bool, is_open: bool, faults: Any
+) -> Callable[..., Failure]:
+    entry = _ENTRY[is_brief](ctypes.c_int64, ctypes.c_char_p)(library[name])
     namespace = {
         **sizes.FUNCTIONS,
         "get_num_threads": torch.get_num_threads,
@@ -117,7 +121,7 @@ def _launcher(library: Any, name: str, code: Any, layout: str, is_brief: bool, f
         "profiler": torch.autograd.profiler,
         "record_function": torch.profiler.record_function,
         "name": name,
-        "entry": _ENTRY[is_brief](ctypes.c_int64, ctypes.c_char_p)(library[name]),
+        "entry": interrupts.interruptible(entry) if is_open else entry,
         "faults": [Site(error, text, line and Line(*line)) for error, text, line in faults],
         "library": library,
     }

@@ -46,6 +46,9 @@ class Frame(Protocol):
 
     def fail_if(self, op: Operation, bad: Value, first: Value, second: Value) -> None: ...
 
+    def stop_if_asked(self) -> None:
+        """Is called at each step of a loop that may never end."""
+
 
 class Indices(Protocol):
     def value(self, op: scalars.IndexedOp, size: Size, step: Any) -> Value: ...
@@ -129,6 +132,8 @@ class Emitter:
         carried = [code.variable(code.splat(step.values[start], step.lanes)) for start in op.operands]
         running = code.variable(code.splat(step.live, step.lanes)) if step.lanes > 1 else None
         with code.repeat() as again:
+            if op.is_open:
+                self.frame.stop_if_asked()
             present = dict(zip(block.args, map(code.get, carried), strict=True))
             inner = step.diverged({**present}, code.get(running) if running else step.live)
             self.block(block, [inner])

@@ -137,5 +137,6 @@ class Tangents:
             [*loop.starts, *(self._or_zero(loop.starts[position]) for position in moving)],
             loop.condition,
             [*loop.nexts, *(inner._or_zero(loop.nexts[position]) for position in moving)],
+            loop.is_open,
         )
         return dict(zip(moving, finals[len(loop.carried) :], strict=True))

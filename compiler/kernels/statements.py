@@ -74,6 +74,8 @@ class Carrier:
     """How a loop holds its variables from one iteration to the next: here, in a `While` node."""
 
     IS_NODE = True
+    is_open = False
+    """Whether the loop may never end."""
 
     def begin(self) -> None:
         """Starts another trial of the body."""
@@ -89,7 +91,7 @@ class Carrier:
 
     def finals(self, starts: list[Node], nexts: list[Node]) -> list[Node]:
         """The values after the loop, which runs while the first of them holds."""
-        return build.repeat(self.carried, starts, self.carried[0], nexts)
+        return build.repeat(self.carried, starts, self.carried[0], nexts, self.is_open)
 
 
 class Interpreter(Evaluator):
@@ -385,6 +387,7 @@ class Interpreter(Evaluator):
         self.while_loop(node, Carrier())
 
     def while_loop(self, node: ast.While, carrier: Carrier) -> None:
+        carrier.is_open = True
         self.sequential_loop(node, lambda: truth(self.evaluate(node.test)), lambda: self.block(node.body), carrier)
 
     def sequential_loop(

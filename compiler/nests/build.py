@@ -94,10 +94,12 @@ def scan(combiner: str, variable: Var, value: Node) -> Node:
     return Scan.interned(value.dtype, (value,), combiner=combiner, variable=variable, value=value)
 
 
-def repeat(carried: Sequence[Carried], starts: Sequence[Node], condition: Node, nexts: Sequence[Node]) -> list[Node]:
+def repeat(
+    carried: Sequence[Carried], starts: Sequence[Node], condition: Node, nexts: Sequence[Node], is_open: bool = False
+) -> list[Node]:
     """The final values of a while loop. `nexts` are computed once more than they are taken: mask what they read."""
     fields = {"carried": tuple(carried), "starts": tuple(starts), "condition": condition, "nexts": tuple(nexts)}
-    loop = While.interned(DType.BOOL, (*starts, condition, *nexts), **fields)
+    loop = While.interned(DType.BOOL, (*starts, condition, *nexts), **fields, is_open=is_open)
     return [final(loop, position) for position in range(len(carried))]
 
 

@@ -79,7 +79,7 @@ class _Reader:
                 self.block(op.body.block, around)
                 assert op.body.block.last_op is not None
                 condition, *nexts = map(self.node, op.body.block.last_op.operands)
-                finals = build.repeat(carried, [*map(self.node, op.operands)], condition, nexts)
+                finals = build.repeat(carried, [*map(self.node, op.operands)], condition, nexts, op.is_open)
                 self.nodes.update(zip(op.results, finals, strict=True))
                 if not any(result.uses for result in op.results):
                     self.keep_effect(op.results[0], finals[0], around)

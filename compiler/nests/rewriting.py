@@ -120,7 +120,8 @@ class Rewrite:
                 return build.scan(node.combiner, variable, self(node.value))
             case While():
                 starts, nexts = [*map(self, node.starts)], [*map(self, node.nexts)]
-                return build.repeat(node.carried, starts, self.guard & self(node.condition), nexts)[0].operands[0]
+                condition = self.guard & self(node.condition)
+                return build.repeat(node.carried, starts, condition, nexts, node.is_open)[0].operands[0]
             case Final():
                 loop = self(node.loop)
                 assert isinstance(loop, While)

@@ -263,6 +263,8 @@ class While(Node):
     starts: tuple[Node, ...]
     condition: Node
     nexts: tuple[Node, ...]
+    is_open: bool
+    """Whether it may never end, as a `while` of the user's."""
 
     def find_free(self) -> frozenset[Any]:
         return super().find_free().difference(self.carried)

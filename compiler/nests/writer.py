@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -294,7 +294,8 @@ class _Writer:
             body = _Scope(Block(arg_types=types), scope, frozenset(loop.carried), roots=(loop.condition, *loop.nexts))
             body.values.update(zip(loop.carried, body.block.args, strict=True))
             self.add(body, loops.YieldOp, loop.line, [self.value(root, body) for root in body.roots])
-            self.finals[loop, scope] = self.add(scope, loops.WhileOp, loop.line, starts, types, body)
+            marks = {"open": UnitAttr()} if loop.is_open else {}
+            self.finals[loop, scope] = self.add(scope, loops.WhileOp, loop.line, starts, types, body, **marks)
         return self.finals[loop, scope]
 
 

@@ -87,6 +87,13 @@ class Frame:
         code.jump(self.abandon)
         code.block = fine
 
+    def stop_if_asked(self) -> None:
+        """Gives up the present work once the kernel has failed, on any thread or by Ctrl-C."""
+        code, fine = self.code, self.code.new_block("fine")
+        site = code.value(f"load atomic i64, ptr {self.slot(SITE)} monotonic, align 8", DType.I64)
+        code.branch(code.apply("ne", site, 0), self.abandon, fine, is_rare=True)
+        code.block = fine
+
     @contextlib.contextmanager
     def phase(self) -> Iterator[None]:
         """Work that a failed check skips the rest of. The thread carries on after it, since others may wait for it."""

@@ -156,6 +156,9 @@ class Entry:
 
     # ---- Checks ----
 
+    def stop_if_asked(self) -> None:
+        """The host cannot reach a kernel that is running."""
+
     def fail_if(self, op: Operation, failed: Value, first: Value, second: Value) -> None:
         """The thread goes on afterwards, since a trap would end CUDA for the whole process."""
         code, reported = self.code, f"report {self.kernel.sites.index(op)} {failed} {first} {second}"
