@@ -104,8 +104,7 @@ def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]
         fits = result.store is Store.PLAIN or (result.store is Store.PRIVATE) != bool(plan.block)
         yield kernel, fits, f"a {'GPU' if plan.block else 'CPU'} has no {result.store} stores"
         is_sum = first.combiner == "add" and first.accessed.dtype is DType.F32
-        fits = is_sum and (plan.block > 0 or isinstance(kernel.inits[target], int | float))
-        yield kernel, fits or not result.wide, "only a sum of f32 can be widened, and on a CPU only from a number"
+        yield kernel, is_sum or not result.wide, "only a sum of f32 can be widened"
         yield kernel, result.store is not Store.TOTAL or first.accessed.numel == 1, "a total has one element"
         yield first, result.store is not Store.ELECTED or all(u.mask for u in updates), "an election needs a mask"
         teams = {tuple(loop for loop in loops_around(u) if LoopPlan.of(loop).threads in _ON_A_GPU) for u in updates}

@@ -69,8 +69,8 @@ def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
         target
         for target, (*_, update) in races.updates_in(nest).items()
         if update.combiner == "add" and update.accessed.dtype is DType.F32
-        if isinstance(nest.inits[target], int | float)
         if (_crowds(update, hints) if update.is_indirect else _repeats(update))
+        if update.is_indirect or isinstance(nest.inits[target], int | float)
     ]
 
 

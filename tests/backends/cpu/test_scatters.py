@@ -124,3 +124,12 @@ def test_a_hub_is_summed_in_float64():
     index, x = torch.randint(5000, (60_000,)) * (torch.rand(60_000) < 0.5), torch.rand(60_000)
     ours = kcompile.compile(lambda index, x: x.new_zeros(5000).index_add(0, index, x))(index, x)
     assert torch.equal(ours, torch.zeros(5000, dtype=torch.float64).index_add(0, index, x.double()).float())
+
+
+def test_a_hub_is_added_to_a_tensor_in_float64():
+    index, x = torch.randint(5000, (60_000,)) * (torch.rand(60_000) < 0.5), torch.rand(60_000)
+    base = torch.randn(5000)
+    exact = base.double().index_add(0, index, x.double()).float()
+    assert torch.equal(kcompile.compile(lambda base: base.index_add(0, index, x))(base), exact)
+    kcompile.compile(lambda base: base.index_add_(0, index, x))(base)
+    assert torch.equal(base, exact)
