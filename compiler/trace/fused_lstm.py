@@ -32,7 +32,7 @@ def _as_torch_takes(x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any,
 
 def _run(*args: Any) -> list[Tensor]:
     *operands, is_reversed, is_differentiated = args
-    options = (is_reversed, [], _LSTM, operands[5].size(1), 1, True, False, False, is_differentiated)
+    options: Any = (is_reversed, [], _LSTM, operands[5].size(1), 1, True, False, False, is_differentiated)
     with torch.set_grad_enabled(is_differentiated):
         return list(aten.mkldnn_rnn_layer.default(*_as_torch_takes(*operands), *options)[: 3 + is_differentiated])
 
@@ -40,7 +40,7 @@ def _run(*args: Any) -> list[Tensor]:
 def _run_backward(*args: Any) -> list[Tensor]:
     *operands, is_reversed, (*results, workspace), cotangents = args
     tensors = [*_as_torch_takes(*operands), *(item.contiguous() for item in (*results, *cotangents))]
-    options = (is_reversed, _LSTM, operands[5].size(1), 1, True, True, False, [], False)
+    options: Any = (is_reversed, _LSTM, operands[5].size(1), 1, True, True, False, [], False)
     found = aten.mkldnn_rnn_layer_backward.default(*tensors, *options, workspace)
     return [*found[:4], *found[5:]]  # the two biases have one gradient
 

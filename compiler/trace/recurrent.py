@@ -62,8 +62,8 @@ def _scan(
     def body(index: Any, *values: Tensor) -> list[Any]:
         states, stacks, rest = values[: len(starts)], values[len(starts) : len(carried)], values[len(carried) :]
         index = active().bound(length - 1 - index) if is_reversed else index
-        states, rows = at(index, states, spread(rest, present))
-        return [True, *states, *(stack.select_scatter(row, 0, index) for stack, row in zip(stacks, rows, strict=True))]
+        news, rows = at(index, states, spread(rest, present))
+        return [True, *news, *(stack.select_scatter(row, 0, index) for stack, row in zip(stacks, rows, strict=True))]
 
     # A first step tells the types, and nothing reads its values.
     states, rows = at(0, starts, operands)
@@ -161,7 +161,7 @@ def _looped(direction: _Direction, x: Tensor, weights: Tensors, starts: Tensors)
     given = F.linear(x, weights[0], weights[2])
     # Autocast has chosen the dtype of the products.
     recurrent = [item if item is None or given.dtype == x.dtype else item.to(given.dtype) for item in weights]
-    operands = [item if item is None else item.clone() for item in (recurrent[1], *recurrent[3:], *starts)]
+    operands: Tensors = [item if item is None else item.clone() for item in (recurrent[1], *recurrent[3:], *starts)]
     sweep = direction.sweep if private.forward_ad_level() >= 0 else functools.partial(_Sweep.apply, direction)
     with private.without_autocast():
         found = sweep(given, *operands)

@@ -71,7 +71,10 @@ def _select_scatter(base: torch.Tensor, row: torch.Tensor, dim: int, index: Any)
     return aten.index_put(base, [*[None] * (dim % base.dim()), place], row.unsqueeze(dim).to(base.dtype))
 
 
-BATCHED = {aten.view.default: aten.reshape.default, aten.select_scatter.default: _select_scatter}
+BATCHED: dict[Any, Callable[..., Any]] = {
+    aten.view.default: aten.reshape.default,
+    aten.select_scatter.default: _select_scatter,
+}
 """What stands in for a recorded op when `vmap` runs it again."""
 
 
