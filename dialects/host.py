@@ -135,11 +135,12 @@ class FuncOp(IRDLOperation):
         return op
 
 
+def function_around(op: Operation | None) -> FuncOp | None:
+    return op if op is None or isinstance(op, FuncOp) else function_around(op.parent_op())
+
+
 def hints_around(op: Operation) -> dict[str, int]:
-    function: Operation | None = op
-    while function is not None and not isinstance(function, FuncOp):
-        function = function.parent_op()
-    return {} if function is None else function.hints
+    return function.hints if (function := function_around(op)) else {}
 
 
 class _TerminatorOp(FormattedOp):
@@ -173,6 +174,7 @@ class IfOp(IRDLOperation):
     outputs = var_result_def()
     then = region_def("single_block")
     otherwise = region_def("single_block")
+    assembly_format = "$condition (`:` type($outputs)^)? attr-dict-with-keyword $then `else` $otherwise"
 
     def __init__(self, condition: SSAValue, types: Sequence[Attribute], then: Block, otherwise: Block) -> None:
         super().__init__(operands=[condition], result_types=[types], regions=[Region(then), Region(otherwise)])
@@ -180,21 +182,6 @@ class IfOp(IRDLOperation):
     def verify_(self) -> None:
         agree = all(_alike(yielded(region), self.result_types, with_sizes=False) for region in self.regions)
         require(agree, "both branches must yield the dtypes, ranks and devices of the results")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_values(printer, self.operands)
-        syntax.print_result_types(printer, self)
-        syntax.print_body(printer, self, self.then)
-        printer.print_string(" else ")
-        printer.print_region(self.otherwise)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        condition, types = parser.parse_operand(), syntax.parse_result_types(parser)
-        _, then = syntax.parse_body(parser)
-        parser.parse_keyword("else")
-        _, otherwise = syntax.parse_body(parser)
-        return cls(condition, types, then.detach_block(0), otherwise.detach_block(0))
 
 
 @irdl_op_definition

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import StringAttr, SymbolNameConstraint
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -87,7 +87,7 @@ class ViewOp(IRDLOperation):
 
 
 @irdl_op_definition
-class LaunchOp(IRDLOperation):
+class LaunchOp(FormattedOp):
     """Runs one kernel, which leaves its results in `buffers`. A result that starts from a tensor starts in place.
 
     A buffer is read, as an operand inside the kernel, only at the very elements that the same iteration sets.
@@ -95,9 +95,10 @@ class LaunchOp(IRDLOperation):
 
     name = "host.launch"
     buffers = var_operand_def(TensorType)
-    sym_name = prop_def(StringAttr)
+    sym_name = prop_def(SymbolNameConstraint())
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
+    assembly_format = untyped("$sym_name `into` ` ` `(` $buffers `)` attr-dict-with-keyword $body")
 
     def __init__(self, name: str, buffers: Sequence[SSAValue], kernel: KernelOp) -> None:
         super().__init__(
@@ -117,21 +118,6 @@ class LaunchOp(IRDLOperation):
         for buffer, result, init in zip(self.buffers, self.kernel.results, self.kernel.inits, strict=True):
             require(type_of(buffer).lies_like(type_of(result)), "a buffer must lie in memory like its result")
             require(not isinstance(init, SSAValue) or init is buffer, "a result must start from its own buffer")
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(" ")
-        printer.print_symbol_name(self.sym_name.data)
-        printer.print_string(" into ")
-        syntax.print_operands(printer, self.operands)
-        syntax.print_body(printer, self, self.body)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        name = parser.parse_symbol_name()
-        parser.parse_keyword("into")
-        buffers = syntax.parse_operands(parser)
-        attributes, body = syntax.parse_body(parser)
-        return cls.create(operands=buffers, properties={"sym_name": name}, attributes=attributes, regions=[body])
 
 
 @irdl_op_definition

@@ -42,7 +42,7 @@ from kcompile.dialects.primitives import COMBINERS, ORDERED
 from kcompile.dialects.scalars import AccessOp, IndexedOp
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import Number, NumberAttr, SizesAttr, require
-from kcompile.dialects.types import INDEX, DType, TensorType, dtype_of, is_scalar, type_of
+from kcompile.dialects.types import INDEX, DType, TensorType, dtype_of, type_of
 
 
 class KernelOp(FormattedOp):
@@ -320,6 +320,10 @@ class ResultAccessOp(AccessOp):
         kind = self.kernel.name.removeprefix("loops.")
         require(0 <= self.target.data < len(self.kernel.results), f"the {kind} has no result {self.target.data}")
         super().verify_()
+        fits = all(
+            value.type == self.accessed.dtype.scalar_type for value in (*self.operands[: self.LEADING], *self.results)
+        )
+        require(fits, "the value must have its result's dtype")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.target.data}")
@@ -350,11 +354,6 @@ class UpdateOp(ResultAccessOp):
         nest = self.kernel
         assert isinstance(nest, NestOp)
         return nest.combiners.data[self.target.data].data
-
-    def verify_(self) -> None:
-        super().verify_()
-        fits = is_scalar(self.value.type) and dtype_of(self.value) is self.accessed.dtype
-        require(fits, "an update's value must have its result's dtype")
 
 
 @irdl_op_definition

@@ -23,11 +23,11 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from kcompile.dialects import syntax
+from kcompile.dialects.formats import untyped
 from kcompile.dialects.loops import ForOp, KernelOp, ResultAccessOp
 from kcompile.dialects.primitives import COMBINERS
 from kcompile.dialects.syntax import require
-from kcompile.dialects.types import TensorType, dtype_of, is_scalar, type_of
+from kcompile.dialects.types import TensorType, type_of
 
 
 @irdl_op_definition
@@ -37,6 +37,7 @@ class ProcedureOp(KernelOp):
     outputs = var_result_def(TensorType)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
+    assembly_format = untyped("`(` $starts `)` (`:` type($outputs)^)? attr-dict-with-keyword $body")
 
     @property
     def inits(self) -> Sequence[SSAValue]:
@@ -53,17 +54,6 @@ class ProcedureOp(KernelOp):
         require(starts == results, "each result of a procedure starts as an operand of its dtype and sizes")
         loops = [op for op in self.walk() if isinstance(op, ForOp)]
         require(loops == [self.body.block.last_op], "a procedure has one loops.for, at its end")
-
-    def print(self, printer: Printer) -> None:
-        syntax.print_operands(printer, self.operands)
-        syntax.print_result_types(printer, self)
-        syntax.print_body(printer, self, self.body)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        starts, types = syntax.parse_operands(parser), syntax.parse_result_types(parser)
-        attributes, body = syntax.parse_body(parser)
-        return cls.create(operands=starts, result_types=types, attributes=attributes, regions=[body])
 
 
 class _ResultAccessOp(ResultAccessOp):
@@ -83,10 +73,6 @@ class LoadOp(_ResultAccessOp):
     LEADING: ClassVar[int] = 0
     result = result_def()
 
-    def verify_(self) -> None:
-        super().verify_()
-        require(self.result.type == self.accessed.dtype.scalar_type, "a load gives its result's dtype")
-
 
 @irdl_op_definition
 class StoreOp(_ResultAccessOp):
@@ -96,8 +82,6 @@ class StoreOp(_ResultAccessOp):
     def verify_(self) -> None:
         super().verify_()
         require(self.combiner.data in ("set", *COMBINERS), f"unknown combiner '{self.combiner.data}'")
-        fits = is_scalar(self.value.type) and dtype_of(self.value) is self.accessed.dtype
-        require(fits, "a store's value must have its result's dtype")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.combiner.data}")

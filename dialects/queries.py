@@ -45,7 +45,7 @@ def sizes_in(op: Operation) -> Iterator[Size]:
 
 
 def outermost(op: Operation, kind: type[_OpT]) -> list[_OpT]:
-    """The kernels or launches of this kind inside `op`, in program order. It looks into no kernel."""
+    """The ops of this kind inside `op`, in program order. It looks into no kernel."""
     found = []
     for inner in (inner for region in op.regions for inner in region.block.ops):
         if isinstance(inner, kind):

@@ -397,6 +397,10 @@ def _modulo(size: Size, divisor: Size) -> Size:
     return Mod.of(rest, divisor)
 
 
+def power_of_two(at_least: float) -> int:
+    return 1 << max(math.ceil(at_least) - 1, 0).bit_length()
+
+
 def ceil_divide(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 

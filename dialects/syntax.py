@@ -138,15 +138,9 @@ def parse_operands(parser: Parser) -> list[SSAValue]:
 
 
 def print_values(printer: Printer, values: Sequence[SSAValue]) -> None:
-    """The operands of a terminator."""
     if values:
         printer.print_string(" ")
         printer.print_list(values, printer.print_ssa_value)
-
-
-def parse_values(parser: Parser) -> list[SSAValue]:
-    values = parser.parse_optional_undelimited_comma_separated_list(parser.parse_optional_operand, parser.parse_operand)
-    return values or []
 
 
 def print_carried(printer: Printer, arguments: Sequence[SSAValue], starts: Sequence[SSAValue]) -> None:

@@ -21,5 +21,6 @@ SHARED_BYTES = 32 << 10  # Of the 48 KiB that a block may have without asking.
 UPDATES_PER_ELEMENT = 256  # Each block clears and flushes a whole copy, which pays only if many more go into it.
 ROUNDS = 4  # Steps that a thread makes for each atomic that its block ends with.
 
-# An H100 has 50 MB in its second level, in two halves. A kernel has several tensors, so one may take a third of a half.
+# An H100 has two halves of 25 MB in its second level, and one tensor may take a third of a half. The costs of bytes,
+# gathers and launches are still a CPU's, since none has been measured on a GPU.
 COSTS = Costs(cache_bytes=8 << 20, widest_row=2 * WARP, few_iterations=BLOCK, short_total=WORK_OF_A_BLOCK)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -43,6 +43,17 @@ def host_number(value: SSAValue) -> Node:
 def in_range(at: Size, limit: Size) -> Node:
     """Whether `0 <= at < limit`: the mask that makes a read at `at` safe."""
     return non_negative(at) & non_negative(limit - 1 - at)
+
+
+def open_claims(coordinates: Sequence[Size], shape: Sequence[Size], facts: Sequence[Size]) -> Iterator[list[Size]]:
+    """What is left to prove for an access to be in range, given that the facts are at least 0.
+
+    Each claim is a list of expressions, and holds if any one of them is at least 0.
+    """
+    for at, size in zip(coordinates, shape, strict=True):
+        for claim in () if isinstance(at, Var) and at.extent == size else (at, size - 1 - at):
+            if not any(map(sizes.non_negative, ways := [claim, *(claim - fact for fact in facts)])):
+                yield ways
 
 
 def read(tensor: SSAValue, coordinates: Sequence[Size], mask: Node = TRUE) -> Node:

@@ -28,6 +28,14 @@ def read_nest(op: loops.NestOp) -> Nest:
     return nest
 
 
+def evaluate(block: Block, arguments: list[Node]) -> Node:
+    """What a block of scalar ops yields."""
+    reader, (*ops, last) = _Reader(Nest([])), block.ops
+    reader.nodes.update(zip(block.args, arguments, strict=True))
+    reader.nodes.update((op.results[0], reader.scalar(op)) for op in ops)
+    return reader.node(last.operands[0])
+
+
 class _Reader:
     def __init__(self, nest: Nest) -> None:
         self.nest = nest

@@ -138,10 +138,8 @@ def loosen_masks(nest: Nest) -> None:
             return None
         facts = [part for part in conjuncts(node.mask) if isinstance(part, NonNegative) and not part.operands]
         facts = [fact for fact in facts if innermost.isdisjoint(fact.free)]
-        for at, size in zip(node.coordinates, type_of(node.tensor).shape, strict=True):
-            for claim in (at, size - 1 - at):
-                if not any(map(sizes.non_negative, (claim, *(claim - fact.size for fact in facts)))):
-                    return None
+        if any(build.open_claims(node.coordinates, type_of(node.tensor).shape, [fact.size for fact in facts])):
+            return None
         return build.read(node.tensor, node.coordinates, functools.reduce(operator.and_, facts, TRUE))
 
     if any(isinstance(node, Read) and loosened(node) for node in nest.nodes()):

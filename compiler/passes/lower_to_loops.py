@@ -14,16 +14,20 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import Rewriter
 
-from kcompile.dialects import host, loops, primitives, scalars, scatter, sizes, tensor
+from kcompile.dialects import host, primitives, scatter, sizes, tensor
 from kcompile.dialects.accesses import Access, broadcast, ravel, unravel
+from kcompile.dialects.queries import outermost
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import line_of
-from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
+from kcompile.dialects.types import DType, TensorType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
+from kcompile.nests.reader import evaluate
 from kcompile.nests.rewriting import guarded
 from kcompile.nests.runs import Run
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var, at_line
@@ -33,21 +37,18 @@ from kcompile.nests.writer import write_nest
 _FEW_ROWS = 32
 _CHUNK = 1024
 _LONG_SCAN = 16 * _CHUNK
-_FEW_UPDATES = 16
+_FEW_UPDATES = 16  # With fewer than one update for so many elements, a copy in f32 would be most of the work.
 
 
 @dataclass(frozen=True)
 class _Cursor:
     """Where the nests of one op go."""
 
-    op: Operation
+    rewriter: PatternRewriter
     hints: Mapping[str, int]
 
     def emit(self, result: Result) -> SSAValue:
-        nest = write_nest(Nest([result]))
-        assert self.op.parent is not None
-        self.op.parent.insert_op_before(nest, self.op)
-        return nest.results[0]
+        return self.rewriter.insert_op(write_nest(Nest([result]))).results[0]
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
@@ -70,33 +71,10 @@ def _all(conditions: Sequence[Node]) -> Node:
     return functools.reduce(operator.and_, conditions, TRUE)
 
 
-def _scalar(op: Operation, operands: list[Node]) -> Node:
-    match op:
-        case scalars.ApplyOp() if op.function.data in ("cast", "bitcast"):
-            return (build.cast if op.function.data == "cast" else build.bitcast)(operands[0], dtype_of(op.results[0]))
-        case scalars.ApplyOp():
-            return build.apply(op.function.data, *operands)
-        case scalars.ConstantOp():
-            return build.constant(op.value.data, dtype_of(op.results[0]))
-        case scalars.IndexOp():
-            return build.index(op.sizes[0])
-        case scalars.NonNegativeOp():
-            return build.non_negative(op.sizes[0])
-    assert isinstance(op, scalars.CheckOp)
-    value, holds, first, second = operands
-    return build.check(value, holds, op.error.data, op.message.data, first, second)
-
-
 def _map(op: tensor.MapOp, cursor: _Cursor) -> Result:
     def element(at: Sequence[Size]) -> Node:
-        block = op.body.block
-        reads = (build.read(operand, broadcast(at, type_of(operand).shape)) for operand in op.operands)
-        nodes: dict[SSAValue, Node] = dict(zip(block.args, reads, strict=True))
-        for inner in block.ops:
-            operands = [nodes.get(operand) or build.host_number(operand) for operand in inner.operands]
-            if inner.results:
-                nodes[inner.results[0]] = _scalar(inner, operands)
-        return operands[0]
+        reads = [build.read(operand, broadcast(at, type_of(operand).shape)) for operand in op.operands]
+        return evaluate(op.body.block, reads)
 
     return tabulate(op.type, element)
 
@@ -333,22 +311,16 @@ _LOWERINGS: dict[type[Operation], Callable[[Any, _Cursor], Result]] = {
 }
 
 
-def _lower_block(block: Block, hints: Mapping[str, int]) -> None:
-    for op in block.ops:
-        if isinstance(op, tensor.TensorOp):
-            cursor = _Cursor(op, hints)
-            with at_line(line_of(op)):
-                # A scatter into an empty tensor still has indices to refuse.
-                is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
-                value = cursor.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, cursor))
-            op.results[0].replace_all_uses_with(value)
-            block.erase_op(op)
-        elif not isinstance(op, loops.KernelOp):
-            for region in op.regions:
-                _lower_block(region.block, op.hints if isinstance(op, host.FuncOp) else hints)
-    for op in block.ops:
-        if isinstance(op, scatter.SparseOp) and not op.result.uses:
-            block.erase_op(op)
+class _Lower(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: tensor.TensorOp, rewriter: PatternRewriter) -> None:
+        cursor = _Cursor(rewriter, host.hints_around(op))
+        with at_line(line_of(op)):
+            # A scatter into an empty tensor still has indices to refuse.
+            is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
+            value = cursor.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, cursor))
+        op.result.replace_all_uses_with(value)
+        rewriter.erase_op(op)
 
 
 @dataclass(frozen=True)
@@ -356,4 +328,7 @@ class LowerToLoops(ModulePass):
     name = "lower-to-loops"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _lower_block(op.body.block, {})
+        PatternRewriteWalker(_Lower(), apply_recursively=False).rewrite_module(op)
+        for sparse in outermost(op, scatter.SparseOp):
+            if not sparse.result.uses:
+                Rewriter.erase_op(sparse)

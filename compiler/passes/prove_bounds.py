@@ -7,12 +7,14 @@ only substitute in-range values for variables, so what is proven here stays true
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, i1
 from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from kcompile import errors
 from kcompile.dialects import host, loops, sizes
@@ -21,6 +23,7 @@ from kcompile.dialects.queries import outermost
 from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import type_of
 from kcompile.host.kernels import source_line
+from kcompile.nests import build
 from kcompile.nests.reader import read_nest
 from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, NonNegative, Read, Var, conjuncts
 
@@ -30,16 +33,15 @@ class ProveBounds(ModulePass):
     name = "prove-bounds"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        what = "an access is outside its tensor"
         for nest in outermost(op, loops.NestOp):
             for margin in dict.fromkeys(_unproven(nest)):
                 if isinstance(margin, int):
-                    what = "an access is outside its tensor"
                     raise errors.BoundsError(errors.message(what, source_line(nest)))
                 holds = host.NumberOp("operator.ge", Arguments((margin, 0)), [], [i1])
-                for check in (holds, host.RequireOp(holds.results[0], "bounds", "an access is outside its tensor")):
+                for check in (holds, host.RequireOp(holds.results[0], "bounds", what)):
                     check.location = nest.location
-                    assert nest.parent is not None
-                    nest.parent.insert_op_before(check, nest)
+                    Rewriter.insert_op(check, InsertPoint.before(nest))
 
 
 def _unproven(op: loops.NestOp) -> Iterator[Size]:
@@ -70,17 +72,9 @@ def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, aro
     facts = [sizes.substitute(fact, under_mask) for fact in facts]
     coordinates = [sizes.substitute(at, under_mask) for at in coordinates]
     around = [*around, *stand_ins.values()]
-    for at, size in zip(coordinates, shape, strict=True):
-        if isinstance(at, Var) and at.extent == size:
-            continue
-        for claim in (at, size - 1 - at):
-            ways = [claim, *(claim - fact for fact in facts)]
-            if any(map(sizes.non_negative, ways)):
-                continue
-            margin: Size = -1
-            # A loop that does not run accesses nothing; but a read is hoisted out of those that it does not depend on.
-            empty = sorted((-loop.extent for loop in around if isinstance(loop, Var)), key=repr)
-            for way in (*map(sizes.least, ways), *empty):
-                margin = margin if way is None else sizes.maximum(margin, way)
-            if not sizes.non_negative(margin):
-                yield margin
+    for ways in build.open_claims(coordinates, shape, facts):
+        # A loop that does not run accesses nothing; but a read is hoisted out of those that it does not depend on.
+        empty = sorted((-loop.extent for loop in around if isinstance(loop, Var)), key=repr)
+        limits = [way for way in (*map(sizes.least, ways), *empty) if way is not None]
+        if not sizes.non_negative(margin := functools.reduce(sizes.maximum, limits, -1)):
+            yield margin

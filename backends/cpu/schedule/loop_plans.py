@@ -27,7 +27,7 @@ def _plan_tail(loop: loops.LoopOp, vector_bytes: int) -> None:
     if not loop.has_tail(lanes):
         return
     if isinstance(extent, int):
-        LoopPlan.amend(loop, tail=Tail.STEP, tail_lanes=1 << (extent % lanes - 1).bit_length())
+        LoopPlan.amend(loop, tail=Tail.STEP, tail_lanes=sizes.power_of_two(extent % lanes))
         return
     # Only AVX-512's masks are free, but a scalar tail would walk a ragged loop's indices once for each iteration.
     masks = vector_bytes == 64 or any(isinstance(op, loops.LoopOp) and op.is_ragged for op in loop.body.walk())

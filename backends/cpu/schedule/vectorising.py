@@ -13,6 +13,7 @@ from kcompile.backends.cpu.neighbours import LONGEST_STRIDE, interleaved, is_tab
 from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.schedule import LoopPlan
+from kcompile.dialects.sizes import power_of_two
 from kcompile.dialects.types import DType, dtype_of
 
 
@@ -31,10 +32,6 @@ def choose_lanes(nest: loops.NestOp, hints: Mapping[str, int], vector_bytes: int
     for fold in plan.for_each_lane:
         LoopPlan.amend(fold, each_lane=True)
     return plan.cost, chooser.without_lanes(nest.body.block) / max(plan.cost, 1)
-
-
-def _power_of_two(count: float) -> int:
-    return 1 << max(math.ceil(count) - 1, 0).bit_length()
 
 
 class _Chooser:
@@ -102,7 +99,7 @@ class _Chooser:
             return alone
         lanes = self.vector_bytes // 4
         if isinstance(loop.extent, int):
-            lanes = min(lanes, _power_of_two(loop.extent))
+            lanes = min(lanes, power_of_two(loop.extent))
         in_lanes = _Lanes(self, loop, lanes)
         each = in_lanes.block(loop.body.block) + tuning.LOOP
         across = 2 * math.log2(lanes) * len(loop.results)
@@ -126,7 +123,7 @@ class _Chooser:
             factor = int(trips) // lanes
         elif any(op.is_ragged for op in inner_loops):
             # Each step walks the ragged loop's indices again, which costs more than running out of registers.
-            return lanes * _power_of_two(min(min(trips, tuning.MOST_LANES) / lanes, tuning.MOST_RAGGED_WEIGHT / weight))
+            return lanes * power_of_two(min(min(trips, tuning.MOST_LANES) / lanes, tuning.MOST_RAGGED_WEIGHT / weight))
         elif inner_loops:
             keeps = any(isinstance(op, schedule.KeepOp) for op in inside)
             factor = 4 if weight <= 60 and (not keeps or max(map(self.trips, inner_loops)) <= 64) else 1
@@ -135,7 +132,7 @@ class _Chooser:
         else:
             # Accumulating waits on itself, and so does a long chain of maths: gelu runs 1.5 times as fast with AVX2.
             # Even a copy gains, by a whole cache line for each prefetch and narrow results packed in pairs.
-            most = _power_of_two(trips // (4 * lanes) + 1) // 2
+            most = power_of_two(trips // (4 * lanes) + 1) // 2
             factor = min(4 if weight <= 48 else 2 if weight <= 120 else 1, most)
         while factor > 1 and (lanes * factor > min(trips, tuning.MOST_LANES)):
             factor //= 2

@@ -49,7 +49,3 @@ class Cursor:
             rows = self.count(frozenset().union(*(bound.free for bound in bounds_in(fold.start))))
             return max(1, self.estimate(fold.variable.extent) // max(rows, 1))
         return max(1, self.estimate(fold.stop - fold.start))
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()

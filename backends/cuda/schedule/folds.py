@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from xdsl.ir import SSAValue
 
 from kcompile.backends.cuda import tuning
-from kcompile.backends.cuda.schedule.cursor import Cursor, power_of_two
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import primitives, sizes
 from kcompile.dialects.accesses import unravel
-from kcompile.dialects.sizes import Size
+from kcompile.dialects.sizes import Size, power_of_two
 from kcompile.dialects.types import DType
 from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Result, Update, variables

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from kcompile.backends.cuda import alignment, tuning
 from kcompile.backends.cuda.schedule import folds, traffic
-from kcompile.backends.cuda.schedule.cursor import Cursor, power_of_two
+from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.backends.cuda.tuning import ENOUGH_THREADS, WARP
 from kcompile.dialects import sizes
 from kcompile.dialects.accesses import unravel
-from kcompile.dialects.sizes import Size
+from kcompile.dialects.sizes import Size, power_of_two
 from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, first_variable

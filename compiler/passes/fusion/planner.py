@@ -43,9 +43,7 @@ class _Planner:
         self.placement = Placement(self.stages, {op.argument for op in self.ops if isinstance(op, host.WriteOp)})
         self.readers, self.needed = self.placement.readers, self.placement.needed
         self.symbols: set[sizes.Symbol] = set()
-        function = block.parent_op()
-        while function is not None and not isinstance(function, host.FuncOp):
-            function = function.parent_op()
+        function = host.function_around(block.parent_op())
         arguments = function.body.block.args if function else ()
         # The front end compiles again for a size of 0.
         self.never_zero = {size for a in arguments if isinstance(a.type, TensorType) for size in a.type.shape}

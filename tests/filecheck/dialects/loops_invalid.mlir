@@ -115,7 +115,7 @@ loops.for %i < 4 {
 %y = loops.nest (set) : !tensor.of<f32[4], cpu> {
   loops.update 0[0], %n
 }
-// CHECK: an update's value must have its result's dtype
+// CHECK: the value must have its result's dtype
 
 // -----
 
