@@ -97,6 +97,9 @@ def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]
             yield op, known, f"'{name} = {attribute}' is no schedule: write schedule = #{ATTRIBUTES[kind].name}<...>"
     plan = KernelPlan.of(kernel)
     yield kernel, len(plan.results) in (0, len(kernel.results)), "each result needs one plan"
+    trees = [LoopPlan.of(op).threads for region in kernel.regions for op in region.ops if isinstance(op, loops.ForOp)]
+    yield kernel, not plan.block or set(trees) <= {Sharing.GRID}, "a race: every block would run a loop without a grid"
+    yield kernel, trees.count(Sharing.DYNAMIC) <= 1, "a kernel hands out the ranges of only one loop on demand"
     for target, updates in updates_in(kernel).items():
         result, first = plan.result(target), updates[0]
         fits = result.store is Store.PLAIN or (result.store in _OVERWRITING) == (first.combiner == "set")
@@ -136,8 +139,12 @@ def _of_loop(loop: loops.LoopOp, kernel: KernelPlan) -> Iterator[tuple[object, s
         return
     yield (plan.threads in _ON_A_GPU) == bool(kernel.block), f"this kernel's device has no {plan.threads} threads"
     if plan.threads is not Sharing.TEAM:
-        is_free = isinstance(loop, loops.ForOp) and not in_order and all(o.threads is Sharing.NONE for o in around)
-        yield is_free, "threads share only a loops.for without scans, and only one on each path"
+        is_whole = isinstance(loop, loops.ForOp) and not in_order and not loop.is_ragged
+        yield is_whole, "threads share only a loops.for without scans or limits"
+        # Every thread runs the loops around it.
+        is_alone = all(updates_in(outer) == updates_in(loop) for outer in loops_around(loop))
+        is_inner = plan.threads is Sharing.STATIC and is_alone and all(o.threads is Sharing.NONE for o in around)
+        yield is_inner or not around, "a race: only static threads share an inner loop, which must hold every update"
     if plan.threads is Sharing.OWNER:
         keys = [op for op in ops if isinstance(op, scalars.BoundOp) and OpPlan.of(op).owner]
         is_owned = len(keys) == 1 and plan.lanes == 1 and gives_the_row(keys[0], loop)

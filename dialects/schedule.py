@@ -5,8 +5,8 @@
     }
 
 Passes record each decision as a field of a *plan*, or as one of the ops below, and emitters only translate them. A
-field that has its default is not printed, and a kernel without plans runs in order on one thread. `races` verifies
-the plans. To add a decision, add a field: its type says how it is printed and parsed.
+field that has its default is not printed, and a CPU runs a nest without plans in order. `races` verifies the
+plans. To add a decision, add a field: its type says how it is printed and parsed.
 """
 
 import dataclasses

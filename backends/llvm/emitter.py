@@ -55,8 +55,8 @@ class Indices(Protocol):
 
     def non_negative(self, op: scalars.NonNegativeOp, step: Any) -> Value: ...
 
-    def bind(self, op: scalars.BoundOp, index: Value, outside: Value | None, step: Any) -> None:
-        """Makes `index` the op's result. `outside` says where its check failed, if it has one."""
+    def bind(self, op: scalars.BoundOp, index: Value, held: Value, step: Any) -> None:
+        """Makes `index` the op's result. `held` is false where its check failed."""
 
 
 class Memory(Protocol):
@@ -119,11 +119,11 @@ class Emitter:
 
     def bound(self, op: scalars.BoundOp, step: Step) -> None:
         code, given, size = self.code, step.values[op.operands[0]], self.indices.value(op, op.size, step)
-        index, outside = code.bounded(op.mode.data, given, size), None
+        index, held = code.bounded(op.mode.data, given, size), TRUE
         if op.mode.data in scalars.RAISING_MODES:
-            outside = code.binary("icmp uge", index, size)
-            self.frame.fail_if(op, code.all_of(outside, step.mask(op), step.live), given, size)
-        self.indices.bind(op, index, outside, step)
+            held = code.binary("icmp ult", index, size)
+            self.frame.fail_if(op, code.all_of(step.live, step.mask(op), code.apply("not", held)), given, size)
+        self.indices.bind(op, index, held, step)
 
     def while_loop(self, op: loops.WhileOp, step: Step) -> None:
         """A lane that has finished keeps its values until all have."""

@@ -139,7 +139,7 @@ class Function:
     def call(self, symbol: str, returns: str, arguments: Sequence[object], flags: str = "") -> str:
         """Calls `symbol`, declaring it if need be. Each argument prints as a type and a value."""
         if symbol not in self.module.symbols:
-            types = [item.type if isinstance(item, Value) else str(item).rpartition(" ")[0] for item in arguments]
+            types = [getattr(item, "type", None) or str(item).rpartition(" ")[0] for item in arguments]
             self.module.symbols[symbol] = f"declare {returns} @{symbol}({', '.join(types)})"
         instruction = f"call {flags}{returns} @{symbol}({', '.join(map(str, arguments))})"
         if returns != "void":

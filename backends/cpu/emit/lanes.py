@@ -73,7 +73,7 @@ class LaneIndices:
         margins = constants([-lane * growth for lane in range(step.lanes)], DType.I32)
         return code.apply("ge", code.cast(first, DType.I32), margins)
 
-    def bind(self, op: scalars.BoundOp, index: Value, outside: Value | None, step: VectorStep) -> None:
+    def bind(self, op: scalars.BoundOp, index: Value, held: Value, step: VectorStep) -> None:
         code, frame = self.code, self.frame
         step.values[op.result] = index if op.mask is None else code.apply("select", step.mask(op), index, 0)
         if step.not_mine is not None and OpPlan.of(op).owner:

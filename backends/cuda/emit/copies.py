@@ -15,7 +15,7 @@ from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.emit.entry import Entry, Warp
 from kcompile.backends.cuda.emit.intrinsics import Team
 from kcompile.backends.llvm.emitter import Step
-from kcompile.backends.llvm.function import TRUE, Value
+from kcompile.backends.llvm.function import Value
 from kcompile.dialects import scalars, sizes
 from kcompile.dialects.sizes import Size, Slot
 
@@ -52,10 +52,10 @@ class SymbolicIndices:
     def non_negative(self, op: scalars.NonNegativeOp, copy: Copy) -> Value:
         return self.code.apply("ge", self.entry.size(alignment.reduced_margin(self.at(op, op.sizes[0], copy))), 0)
 
-    def bind(self, op: scalars.BoundOp, index: Value, outside: Value | None, copy: Copy) -> None:
+    def bind(self, op: scalars.BoundOp, index: Value, held: Value, copy: Copy) -> None:
         """A thread goes on after a failed check, so the index is 0 there, as it is where it is masked."""
         code, size, mask = self.code, self.entry.scaled(op.size), self.code.all_of(copy.live, copy.mask(op))
-        held, has_first = TRUE if outside is None else code.apply("not", outside), sizes.non_negative(size - 1)
+        has_first = sizes.non_negative(size - 1)
         if op.mode.data == "clamp" and not has_first:
             held = code.apply("gt", self.entry.size(size), 0)
         usable = code.all_of(mask, held)

@@ -97,6 +97,11 @@ class Thread(Arithmetic):
         symbol = f"__nv_{function}{'f' if first.dtype is DType.F32 else ''}"
         return Value(self.call(symbol, first.type, operands), first.dtype)
 
+    def bounded(self, mode: str, value: Value, size: Value) -> Value:
+        if mode != "wrap":
+            return super().bounded(mode, value, size)
+        return self.select(self.apply("lt", value, 0), self.apply("add", value, size), value)
+
     def _round_to_half(self, value: Value, dtype: DType) -> Value:
         format = "half" if dtype is DType.F16 else "bfloat"
         return self.value(f"bitcast {format} {self.register(f'fptrunc {value} to {format}')} to i16", dtype)

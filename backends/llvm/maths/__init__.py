@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from kcompile.backends.llvm.maths import algebraic, exponential, logarithmic, power, special, trigonometric
-from kcompile.backends.llvm.maths.builder import Module, Value
+from kcompile.backends.llvm.function import Module
+from kcompile.backends.llvm.maths import algebraic, builder, exponential, logarithmic, power, special, trigonometric
+from kcompile.backends.llvm.maths.builder import Value
 
 _ROUTINES: dict[str, Callable[..., Value]] = {
     "exp": exponential.exp,
@@ -53,5 +54,5 @@ def define(name: str, dtype: str, lanes: int, features: frozenset[str]) -> tuple
     `features` are LLVM's names for what the machine has. The result is shared: merge it, do not change it.
     """
     module = Module(features)
-    symbol = module.define(name, _ROUTINES[name], [dtype] * FUNCTIONS[name], lanes, "alwaysinline")
-    return symbol, module.definitions
+    symbol = builder.define(module, name, _ROUTINES[name], [dtype] * FUNCTIONS[name], lanes, "alwaysinline")
+    return symbol, module.symbols

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
+
+from kcompile.backends.llvm.function import BasicBlock, Function, Module
 
 Operand: TypeAlias = "Value | float"
 
@@ -31,60 +33,37 @@ def rounded(number: float, dtype: str) -> float:
     return struct.unpack("f", struct.pack("f", number))[0] if dtype == "f32" else float(number)
 
 
-@dataclass
-class Module:
-    """Definitions and declarations by symbol, for a machine with these features."""
-
-    features: frozenset[str]
-    definitions: dict[str, str] = field(default_factory=dict)
-
-    def define(
-        self, name: str, routine: Callable[..., Value], dtypes: Sequence[str], lanes: int, attributes: str
-    ) -> str:
-        symbol = f"kcompile_{name}_{mangled(dtypes[0], lanes)}"
-        if symbol not in self.definitions:
-            function = Function(self)
-            parameters = [Value(function, f"%x{position}", dtype, lanes) for position, dtype in enumerate(dtypes)]
-            result = routine(*parameters)
-            signature = f"{result.type} @{symbol}({', '.join(map(str, parameters))})"
-            head = f"define internal {signature} {attributes} nounwind willreturn memory(none) {{"
-            self.definitions[symbol] = "\n".join([head, *function.lines, f"  ret {result}", "}"])
-        return symbol
+def define(
+    module: Module, name: str, routine: Callable[..., Value], dtypes: Sequence[str], lanes: int, attributes: str
+) -> str:
+    """Adds the routine to the module, unless it is there. Returns its symbol."""
+    symbol = f"kcompile_{name}_{mangled(dtypes[0], lanes)}"
+    if symbol not in module.symbols:
+        function = Routine(module)
+        parameters = [Value(function, f"%x{position}", dtype, lanes) for position, dtype in enumerate(dtypes)]
+        function.finish(f"ret {(result := routine(*parameters))}")
+        signature = f"{result.type} @{symbol}({', '.join(map(str, parameters))})"
+        function.define(symbol, f"internal {signature} {attributes} nounwind willreturn memory(none)")
+    return symbol
 
 
-class Function:
-    """The body of a routine, as it is being written."""
-
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self.block = "entry"
-        self.lines = ["entry:"]
-        self._names = 0
-
-    def fresh(self, prefix: str) -> str:
-        self._names += 1
-        return f"{prefix}{self._names}"
+class Routine(Function):
+    """A function whose values have operators, and may be of any of LLVM's types."""
 
     def emit(self, instruction: str, dtype: str, lanes: int) -> Value:
-        name = self.fresh("%v")
-        self.lines.append(f"  {name} = {instruction}")
-        return Value(self, name, dtype, lanes)
+        return Value(self, self.register(instruction), dtype, lanes)
 
-    def leave(self, terminator: str, following: str) -> None:
-        self.lines += [f"  {terminator}", f"{following}:"]
+    def leave(self, terminator: str, following: BasicBlock) -> None:
+        self.finish(terminator)
+        self.blocks.sort(key=lambda block: block is following)
         self.block = following
 
     def constant(self, number: float, dtype: str, lanes: int) -> Value:
         text = f"0x{struct.pack('>d', rounded(number, dtype)).hex()}" if dtype in _FLOAT_NAMES else f"{number:d}"
         return Value(self, text if lanes == 1 else f"splat ({type_text(dtype, 1)} {text})", dtype, lanes)
 
-    def call(self, symbol: str, dtype: str, lanes: int, operands: Sequence[Value]) -> Value:
-        return self.emit(f"call {type_text(dtype, lanes)} @{symbol}({', '.join(map(str, operands))})", dtype, lanes)
-
-    def intrinsic(self, symbol: str, dtype: str, lanes: int, operands: Sequence[Value]) -> Value:
-        parameters = ", ".join(operand.type for operand in operands)
-        self.module.definitions[symbol] = f"declare {type_text(dtype, lanes)} @{symbol}({parameters})"
-        return self.call(symbol, dtype, lanes, operands)
+    def invoke(self, symbol: str, dtype: str, lanes: int, operands: Sequence[Value]) -> Value:
+        return Value(self, self.call(symbol, type_text(dtype, lanes), operands), dtype, lanes)
 
 
 def _arithmetic(on_floats: str, on_integers: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -108,7 +87,7 @@ def _comparison(on_floats: str, on_integers: str) -> Callable[[Value, Operand], 
 class Value:
     """A scalar or vector of floats or signed integers. A comparison with NaN is false."""
 
-    function: Function
+    function: Routine
     name: str
     dtype: str
     lanes: int
@@ -160,7 +139,7 @@ class Value:
 
     def apply(self, intrinsic: str, *others: Operand) -> Value:
         symbol = f"llvm.{intrinsic}.{mangled(self.dtype, self.lanes)}"
-        return self.function.intrinsic(symbol, self.dtype, self.lanes, [self, *map(self.like, others)])
+        return self.function.invoke(symbol, self.dtype, self.lanes, [self, *map(self.like, others)])
 
     def cast(self, opcode: str, dtype: str) -> Value:
         if dtype == self.dtype:
@@ -196,25 +175,25 @@ def repeat(
 ) -> list[Value]:
     """`while condition(*state): state = step(*state)`, for a scalar condition."""
     function = initial[0].function
-    before, test, body, after = function.block, function.fresh("test"), function.fresh("body"), function.fresh("after")
-    function.leave(f"br label %{test}", test)
-    first_phi = len(function.lines)
+    before, (test, body, after) = function.block.label, map(function.new_block, ("test", "body", "after"))
+    function.leave(f"br label %{test.label}", test)
     state = [function.emit(f"phi {v.type} [{v.name}, %{before}]", v.dtype, v.lanes) for v in initial]
-    function.leave(f"br {condition(*state)}, label %{body}, label %{after}", body)
-    for line, value in enumerate(step(*state), first_phi):
-        function.lines[line] += f", [{value.name}, %{function.block}]"
-    function.leave(f"br label %{test}", after)
+    function.leave(f"br {condition(*state)}, label %{body.label}, label %{after.label}", body)
+    for line, value in enumerate(step(*state)):
+        test.lines[line] += f", [{value.name}, %{function.block.label}]"
+    function.leave(f"br label %{test.label}", after)
     return state
 
 
 def when_any(mask: Value, unusual: Callable[[], Sequence[Value]], usual: Sequence[Value]) -> list[Value]:
     """`unusual()` if any lane of the mask is set, and otherwise `usual`."""
     function, lanes = mask.function, mask.lanes
-    needed = mask if lanes == 1 else function.intrinsic(f"llvm.vector.reduce.or.v{lanes}i1", "i1", 1, [mask])
-    before, slow, after = function.block, function.fresh("slow"), function.fresh("after")
-    function.leave(f'br {needed}, label %{slow}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 9999}}', slow)
-    others, last = unusual(), function.block
-    function.leave(f"br label %{after}", after)
+    needed = mask if lanes == 1 else function.invoke(f"llvm.vector.reduce.or.v{lanes}i1", "i1", 1, [mask])
+    before, slow, after = function.block.label, function.new_block("slow"), function.new_block("after")
+    weights = '!prof !{!"branch_weights", i32 1, i32 9999}'
+    function.leave(f"br {needed}, label %{slow.label}, label %{after.label}, {weights}", slow)
+    others, last = unusual(), function.block.label
+    function.leave(f"br label %{after.label}", after)
     return [
         function.emit(f"phi {one.type} [{one.name}, %{before}], [{other.name}, %{last}]", one.dtype, one.lanes)
         for one, other in zip(usual, others, strict=True)
@@ -228,19 +207,21 @@ def rarely(mask: Value, routine: Callable[..., Value], operands: Sequence[Value]
     """
     function, dtype, lanes = mask.function, otherwise.dtype, mask.lanes
     module, name, dtypes = function.module, routine.__name__.strip("_"), [operand.dtype for operand in operands]
-    scalar = module.define(name, routine, dtypes, 1, _COLD)
+    scalar = define(module, name, routine, dtypes, 1, _COLD)
 
     def on_each_lane(*vectors: Value) -> Value:
         inner = vectors[0].function
 
         def step(index: Value, result: Value) -> tuple[Value, Value]:
-            element = inner.call(scalar, dtype, 1, [vector.lane(index) for vector in vectors])
+            element = inner.invoke(scalar, dtype, 1, [vector.lane(index) for vector in vectors])
             return index + 1, result.with_lane(index, element)
 
         return repeat(lambda index, _: index < lanes, step, [inner.constant(0, "i32", 1), vectors[0]])[1]
 
     def patched() -> list[Value]:
-        symbol = module.define(name, on_each_lane, dtypes, lanes, _COLD)
-        return [select(mask, function.call(symbol, dtype, lanes, [select(mask, x, 0.0) for x in operands]), otherwise)]
+        symbol = define(module, name, on_each_lane, dtypes, lanes, _COLD)
+        return [
+            select(mask, function.invoke(symbol, dtype, lanes, [select(mask, x, 0.0) for x in operands]), otherwise)
+        ]
 
     return when_any(mask, patched, [otherwise])[0]

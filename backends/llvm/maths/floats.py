@@ -96,7 +96,7 @@ def _avx512(instruction: str, operands: Sequence[Value], immediates: Sequence[in
     current_rounding = [function.constant(4, "i32", 1)] if width == 512 else []
     arguments = [*operands, *(function.constant(n, "i32", 1) for n in immediates), x, all_lanes, *current_rounding]
     symbol = f"llvm.x86.avx512.mask.{instruction}.{'ps' if x.dtype == 'f32' else 'pd'}.{width}"
-    return function.intrinsic(symbol, x.dtype, x.lanes, arguments)
+    return function.invoke(symbol, x.dtype, x.lanes, arguments)
 
 
 def has_scale_instruction(x: Value) -> bool:

@@ -35,7 +35,7 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
     function, window_type = x.function, f"i{_WINDOW_BITS}"
     table = TWO_OVER_PI_BITS.to_bytes(_TABLE_FRACTION_BITS // 8 + 16, "little")
     text = "".join(f"\\{byte:02X}" for byte in table)
-    function.module.definitions[_TABLE] = f'@{_TABLE} = internal constant [{len(table)} x i8] c"{text}"'
+    function.module.symbols[_TABLE] = f'@{_TABLE} = internal constant [{len(table)} x i8] c"{text}"'
 
     bits = widen(x).bits()
     biased = bits >> 52

@@ -11,6 +11,7 @@ from kcompile.backends.cuda.driver import DriverError
 from kcompile.backends.cuda.emit.copies import SymbolicIndices
 from kcompile.backends.cuda.emit.intrinsics import Thread
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
+from kcompile.backends.llvm.function import TRUE
 from kcompile.passes import pipeline
 
 
@@ -183,7 +184,7 @@ def test_without_a_gpu_ptx_is_emitted_and_nothing_runs():
 
 def test_without_its_bounds_check_a_kernel_is_caught(monkeypatch):
     bind = SymbolicIndices.bind
-    monkeypatch.setattr(SymbolicIndices, "bind", lambda self, op, index, _, copy: bind(self, op, index, None, copy))
+    monkeypatch.setattr(SymbolicIndices, "bind", lambda self, op, index, _, copy: bind(self, op, index, TRUE, copy))
     with pytest.raises(
         kcompile.LaunchError, match=r"(?s)out-of-bounds access in kernel k_gather.*x\[index\].*thread \d+ of"
     ):

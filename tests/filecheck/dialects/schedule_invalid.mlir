@@ -297,3 +297,34 @@ host.func @f18(%x: !tensor.of<f32[N], cpu>, %index: !tensor.of<i64[E], cpu>) {
   host.return %y
 }
 // CHECK: {{^}}nothing proves that this index is in range
+
+// -----
+
+// Every thread would make the update that stands outside the shared loop.
+host.func @f19() {
+  %y = loops.nest (add from 0.0) : !tensor.of<f32[4, 64], cpu> {
+    %one = loops.constant 1.0 : f32
+    loops.for %i < 4 {
+      loops.for %j < 64 attributes {schedule = #schedule.loop<threads = static>} {
+        loops.update 0[%i, %j], %one
+      }
+      loops.update 0[%i, 0], %one
+    }
+  }
+  host.return %y
+}
+// CHECK: {{^}}a race: only static threads share an inner loop, which must hold every update
+
+// -----
+
+// Nothing spreads the loop over the grid.
+host.func @f20() {
+  %y = loops.nest (set) : !tensor.of<i64[64], cuda> attributes {schedule = #schedule.kernel<block = 256>} {
+    loops.for %i < 64 {
+      %0 = loops.index %i
+      loops.update 0[%i], %0
+    }
+  }
+  host.return %y
+}
+// CHECK: {{^}}a race: every block would run a loop without a grid
