@@ -140,7 +140,8 @@ def function_around(op: Operation | None) -> FuncOp | None:
 
 
 def hints_around(op: Operation) -> dict[str, int]:
-    return function.hints if (function := function_around(op)) else {}
+    function = function_around(op)
+    return function.hints if function else {}
 
 
 class _TerminatorOp(FormattedOp):

@@ -134,8 +134,8 @@ class Emitter:
         with code.repeat() as again:
             if op.is_open:
                 self.frame.stop_if_asked()
-            present = dict(zip(block.args, map(code.get, carried), strict=True))
-            inner = step.diverged({**present}, code.get(running) if running else step.live)
+            present: dict[SSAValue, Value] = dict(zip(block.args, map(code.get, carried), strict=True))
+            inner = step.diverged(present, code.get(running) if running else step.live)
             self.block(block, [inner])
             condition, *nexts = (inner.values[value] for value in block.last_op.operands)
             condition = code.all_of(condition, inner.live)

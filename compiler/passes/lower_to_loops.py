@@ -48,7 +48,7 @@ class _Cursor:
     hints: Mapping[str, int]
 
     def emit(self, result: Result) -> SSAValue:
-        return self.rewriter.insert_op(write_nest(Nest([result]))).results[0]
+        return self.rewriter.insert(write_nest(Nest([result]))).results[0]
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
@@ -320,7 +320,7 @@ class _Lower(RewritePattern):
             is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
             value = cursor.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, cursor))
         op.result.replace_all_uses_with(value)
-        rewriter.erase_op(op)
+        rewriter.erase(op)
 
 
 @dataclass(frozen=True)

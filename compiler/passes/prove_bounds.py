@@ -75,6 +75,6 @@ def _margins(coordinates: Sequence[Size], shape: Sequence[Size], mask: Node, aro
     for ways in build.open_claims(coordinates, shape, facts):
         # A loop that does not run accesses nothing; but a read is hoisted out of those that it does not depend on.
         empty = sorted((-loop.extent for loop in around if isinstance(loop, Var)), key=repr)
-        limits = [way for way in (*map(sizes.least, ways), *empty) if way is not None]
-        if not sizes.non_negative(margin := functools.reduce(sizes.maximum, limits, -1)):
+        limits: list[Size] = [way for way in (-1, *map(sizes.least, ways), *empty) if way is not None]
+        if not sizes.non_negative(margin := functools.reduce(sizes.maximum, limits)):
             yield margin

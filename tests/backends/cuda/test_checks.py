@@ -9,6 +9,7 @@ from xdsl.utils.exceptions import DiagnosticException
 import kcompile
 from kcompile.backends.cuda.driver import DriverError
 from kcompile.backends.cuda.emit.copies import SymbolicIndices
+from kcompile.backends.cuda.emit.entry import Entry
 from kcompile.backends.cuda.emit.intrinsics import Thread
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
 from kcompile.backends.llvm.function import TRUE
@@ -184,6 +185,7 @@ def test_without_a_gpu_ptx_is_emitted_and_nothing_runs():
 
 def test_without_its_bounds_check_a_kernel_is_caught(monkeypatch):
     bind = SymbolicIndices.bind
+    monkeypatch.setattr(Entry, "fail_if", lambda *arguments: None)
     monkeypatch.setattr(SymbolicIndices, "bind", lambda self, op, index, _, copy: bind(self, op, index, TRUE, copy))
     with pytest.raises(
         kcompile.LaunchError, match=r"(?s)out-of-bounds access in kernel k_gather.*x\[index\].*thread \d+ of"
