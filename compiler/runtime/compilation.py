@@ -19,9 +19,10 @@ from xdsl.printer import Printer
 from kcompile import backend as backends
 from kcompile.backend import Backend, Code
 from kcompile.dialects import host, launches, sizes
+from kcompile.dialects.queries import device_of
 from kcompile.dialects.types import TensorType
 from kcompile.errors import CompileError, Line
-from kcompile.host.kernels import Kernel, device_of, source_lines
+from kcompile.host.kernels import Kernel, source_lines
 from kcompile.passes import pipeline
 from kcompile.runtime import cache, host_code
 

@@ -21,10 +21,11 @@ from xdsl.ir import Block, Operation, SSAValue
 from kcompile import failures
 from kcompile.backend import Runner
 from kcompile.dialects import host, launches, literals, sizes
+from kcompile.dialects.queries import device_of
 from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
 from kcompile.errors import Line
-from kcompile.host.kernels import Kernel, device_of, source_line
+from kcompile.host.kernels import Kernel, source_line
 from kcompile.runtime import library, private
 
 Recipe = tuple[Any, ...]  # a kind, which `link` knows how to make, and its arguments
