@@ -1,9 +1,11 @@
-"""Products too small or too thin for a library call to repay the fusion that it blocks."""
+"""Products. Those of f32 and f64 matrices are contractions; the others fuse if they are small or thin."""
 
 from __future__ import annotations
 
-from kcompile.dialects import sizes
-from kcompile.dialects.sizes import Size
+from kcompile.dialects import sizes, tensor
+from kcompile.dialects.accesses import Access
+from kcompile.dialects.contraction import ContractOp
+from kcompile.dialects.sizes import Slot
 from kcompile.dialects.types import DType
 from kcompile.nests import build
 from kcompile.nests.build import apply, cast, select
@@ -14,18 +16,7 @@ from kcompile.ops.indexing import index_select
 from kcompile.ops.reductions import norm
 from kcompile.ops.selection import owners
 from kcompile.ops.table import Call, axis, decline_unless, lowers
-
-_SMALL_MATRIX = 32  # elements of the operand that a whole row is multiplied by, as in points @ rotation
-_SMALL_BATCHED = 8 * 8 * 8  # multiplications for one matrix of a batch
-_SHORT_ROW = 64
-
-
-def _at_most(size: Size, limit: int) -> bool:
-    return isinstance(size, int) and size <= limit
-
-
-def _has_a_small_side(rows: Size, inner: Size, columns: Size) -> bool:
-    return _at_most(inner * columns, _SMALL_MATRIX) or _at_most(rows * inner, _SMALL_MATRIX)
+from kcompile.passes.lower_contractions import SHORT_ROW, at_most, is_thin, placed
 
 
 def _product(b: Call, left: Tensor, right: Tensor) -> Tensor:
@@ -41,28 +32,39 @@ def _product(b: Call, left: Tensor, right: Tensor) -> Tensor:
     return b.tabulate(wide, (*left.shape[:-1], right.shape[-1]), element)
 
 
-@lowers("mm")
+def _through_views(x: Tensor, at: At) -> Access:
+    """`x[at]`, as an access to what `x` is a view of, as far as coordinates stay affine."""
+    access = Access(x.value, tuple(at))
+    while isinstance(view := access.tensor.owner, tensor.ViewOp) and view.fill is None:
+        if any(sizes.slope(size, Slot(dim)) is None for size in view.access.at for dim in range(view.type.rank)):
+            break
+        access = Access(view.source, placed(view.access, access.at))
+    return access
+
+
+def _is_contraction(left: Tensor, right: Tensor) -> bool:
+    is_empty = 0 in (*left.shape, *right.shape)
+    return left.dtype is right.dtype and left.dtype in (DType.F32, DType.F64) and not is_empty
+
+
+def _contract(b: Call, left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
+    *batch, row, column, inner = map(Slot, range(left.rank + 1))
+    factors = _through_views(left, (*batch, row, inner)), _through_views(right, (*batch, inner, column))
+    type = b.tensor_type(left.dtype, (*left.shape[:-1], right.shape[-1]))
+    return Tensor(b.add(ContractOp.of(*factors, left.shape[-1], addend and addend.value, type))[0])
+
+
+@lowers("mm bmm")
 def _mm(b: Call, left: Tensor, right: Tensor) -> Tensor:
-    (rows, inner), columns = left.shape, right.shape[1]
-    decline_unless(
-        inner == 1
-        or _has_a_small_side(rows, inner, columns)
-        or _at_most(rows * columns, _SMALL_MATRIX // 2)
-        and not _at_most(inner, _SHORT_ROW)
-    )
-    return _product(b, left, right)
-
-
-@lowers("bmm")
-def _bmm(b: Call, left: Tensor, right: Tensor) -> Tensor:
-    extents = (*left.shape[1:], right.shape[2])
-    decline_unless(1 in extents or _has_a_small_side(*extents) or _at_most(sizes.product(extents), _SMALL_BATCHED))
+    if _is_contraction(left, right):
+        return _contract(b, left, right)
+    decline_unless(is_thin((*left.shape[:-1], right.shape[-1]), left.shape[-1]))
     return _product(b, left, right)
 
 
 @lowers("mv")
 def _mv(b: Call, matrix: Tensor, vector: Tensor) -> Tensor:
-    decline_unless(_at_most(vector.numel, _SHORT_ROW))
+    decline_unless(at_most(vector.numel, SHORT_ROW))
     return b.reshape(_product(b, matrix, b.reshape(vector, [vector.numel, 1])), matrix.shape[:1])
 
 
@@ -83,13 +85,15 @@ def _blended(b: Call, base: Tensor, product: Tensor, beta: Scalar, alpha: Scalar
 
 @lowers("addmm addmv baddbmm", probed=True)
 def _add_product(b: Call, base: Tensor, left: Tensor, right: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
-    multiply = {"addmm": _mm, "addmv": _mv, "baddbmm": _bmm}[b.name]
+    if b.name != "addmv" and _is_contraction(left, right) and base.dtype is left.dtype and beta == alpha == 1:
+        return _contract(b, left, right, base)
+    multiply = _mv if b.name == "addmv" else _mm
     return _blended(b, base, multiply(b, left, right), beta, alpha)
 
 
 @lowers("addbmm", probed=True)
 def _addbmm(b: Call, base: Tensor, left: Tensor, right: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
-    return _blended(b, base, b.sum(_bmm(b, left, right), [0]), beta, alpha)
+    return _blended(b, base, b.sum(_mm(b, left, right), [0]), beta, alpha)
 
 
 @lowers("addr", probed=True)

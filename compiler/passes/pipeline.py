@@ -13,11 +13,12 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.passes import ModulePass
 
 from kcompile.backend import Backend
-from kcompile.dialects import host, loops, procedures, scatter, schedule, tensor
+from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, tensor
 from kcompile.passes.buffers import AllocateBuffers
 from kcompile.passes.fusion import Fuse
 from kcompile.passes.inline_views import InlineViews
 from kcompile.passes.launch_checks import InsertLaunchChecks, VerifyLaunchChecks
+from kcompile.passes.lower_contractions import LowerContractions
 from kcompile.passes.lower_to_loops import LowerToLoops
 from kcompile.passes.predicate_masks import PredicateMasks
 from kcompile.passes.prove_bounds import ProveBounds
@@ -26,6 +27,7 @@ from kcompile.passes.verify_devices import VerifyDevices
 
 PASSES: tuple[type[ModulePass], ...] = (
     VerifyDevices,
+    LowerContractions,
     PredicateMasks,
     LowerToLoops,
     ProveBounds,
@@ -46,6 +48,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
     return {
         "tensor": [VerifyDevices(device)],
         "loops": [
+            LowerContractions(),
             PredicateMasks(),
             LowerToLoops(),
             ProveBounds(),
@@ -70,7 +73,7 @@ def context() -> Context:
     ours = Context()
     for dialect in (Builtin, tensor.Tensor, scatter.Scatter, loops.Loops, schedule.Schedule, host.Host):
         ours.load_dialect(dialect)
-    for op in procedures.OPS:
+    for op in (*procedures.OPS, contraction.ContractOp):
         ours.load_op(op)
     return ours
 
