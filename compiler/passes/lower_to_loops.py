@@ -16,7 +16,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern, op_type_rewrite_pattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
 from kcompile.dialects import host, primitives, scatter, sizes, tensor
@@ -328,7 +328,9 @@ class LowerToLoops(ModulePass):
     name = "lower-to-loops"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        PatternRewriteWalker(_Lower(), apply_recursively=False).rewrite_module(op)
+        # xDSL's walker would visit the scalar ops too, which adds a tenth to this pass.
+        for inner in outermost(op, tensor.TensorOp):
+            _Lower().match_and_rewrite(inner, PatternRewriter(inner))
         for sparse in outermost(op, scatter.SparseOp):
             if not sparse.result.uses:
                 Rewriter.erase_op(sparse)
