@@ -133,7 +133,7 @@ def _of_loop(loop: loops.LoopOp, kernel: KernelPlan) -> Iterator[tuple[object, s
         nearest = next((outer for outer in around if outer.lanes > 1 or outer.each_lane), None)
         yield plan.each_lane or nearest is None or nearest.lanes == 1, "lanes cannot stand inside lanes"
     in_order = any(isinstance(op, loops.ScanOp) for op in ops)
-    overwrites = any(isinstance(op, loops.UpdateOp) and op.combiner == "set" for op in loop.walk())
+    overwrites = any(isinstance(op, loops.UpdateOp) and op.combiner == "set" and op.is_indirect for op in loop.walk())
     yield plan.strands == 1 or not (in_order or overwrites), "strands would change the order of the iterations"
     if plan.threads is Sharing.NONE:
         return

@@ -38,13 +38,15 @@ host.func @only_long_sums_are_widened(%x: !tensor.of<f32[1000], cpu>) {
 // CHECK: loops.scan add %long {schedule = #schedule.op<wide>}
 // CHECK: loops.update 0[], %running {schedule = #schedule.op<held = 1, wide>}
 
-host.func @only_accumulations_run_in_strands(%keys: !tensor.of<i64[E], cpu>) {
-  %counts, %flags = loops.nest (add from 0, set from 0) : !tensor.of<i64[9], cpu>, !tensor.of<i64[9], cpu> {
+host.func @an_overwriting_scatter_has_no_strands(%keys: !tensor.of<i64[E], cpu>) {
+  %counts, %flags, %copy = loops.nest (add from 0, set from 0, set)
+      : !tensor.of<i64[9], cpu>, !tensor.of<i64[9], cpu>, !tensor.of<i64[E], cpu> {
     %one = loops.constant 1 : i64
     loops.for %e < E {
       %0 = loops.read %keys[%e]
       %1 = loops.bound raise %0 < 9
       loops.update 0[%1], %one
+      loops.update 2[%e], %0
     }
     loops.for %f < E {
       %2 = loops.read %keys[%f]
@@ -52,8 +54,8 @@ host.func @only_accumulations_run_in_strands(%keys: !tensor.of<i64[E], cpu>) {
       loops.update 1[%3], %one
     }
   }
-  host.return %counts, %flags
+  host.return %counts, %flags, %copy
 }
-// CHECK-LABEL: @only_accumulations_run_in_strands
+// CHECK-LABEL: @an_overwriting_scatter_has_no_strands
 // CHECK: %e < E attributes {schedule = #schedule.loop<strands = 4>}
 // CHECK: %f < E {
