@@ -57,7 +57,12 @@ class Step:
             private.set_grad_enabled(grad_mode)
         self._complete(slots)
         for node in self._nodes:
-            _attach((node, slots), *(node.inputs(slots) or [_ANCHOR]))
+            edges: Any = node.inputs(slots) or [_ANCHOR]
+            if node.data.conditions:
+                edges = [*edges, _ANCHOR]
+                for position, slot in node.data.conditions:
+                    edges[position] = edges[position] if slots[slot] else edges[position].detach()
+            _attach((node, slots), *edges)
         return slots[self._results]
 
     def under_transforms(self, *inputs: Any) -> Sequence[Any]:
@@ -199,7 +204,7 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        return None, *(ctx.node.gradients(ctx, cotangents) or [None])
+        return None, *ctx.node.gradients(ctx, cotangents), None  # the last is the anchor's, if there is one
 
 
 _attach = private.direct_apply(_Attach)

@@ -56,6 +56,7 @@ class Node:
     saved: tuple[int, ...]  # through `save_for_backward`
     held: tuple[int, ...]  # only a backward pass other than the usual one reads these
     numbers: tuple[int, ...]
+    conditions: tuple[tuple[int, int], ...]  # the position of an input that has its edge only if this slot is true
     saves_for_all: bool = False  # as under `torch.func`, where a higher derivative cannot end at a hidden tensor
 
 

@@ -41,6 +41,7 @@ class _Derivative:
     outputs: list[Value | Output]
     metas: list[Meta | None]
     routing: Routing  # without its arguments
+    edges: dict[int, Output]  # the usual one has no flags: the forward function decides which inputs have an edge
 
 
 class Stage:
@@ -115,7 +116,7 @@ class Stage:
 
     @made_once
     def _extra(self) -> list[Value | Output]:
-        """What the forward function gives after its results: saved values, numbers, and the sizes of hidden ports."""
+        """What follows the results of the forward function: saved values, numbers, sizes of hidden ports, tests."""
         graph, symbols = self.block.graph, self.recorder.symbols
         at_hand = {item for item in (*graph.inputs, *graph.outputs) if isinstance(item, Value)}
         at_hand -= self.writes.keys() - {item for item in graph.outputs if isinstance(item, Value)}
@@ -133,7 +134,20 @@ class Stage:
                 for symbol in sorted(needs.keys() - passed, key=str)
             ),
             *(Output(size, {symbol: definitions.get(symbol) for symbol in symbols_in([size])}) for size in sizes),
+            *self._tests,
         ]
+
+    @made_once
+    def _tests(self) -> list[Output]:
+        """Whether the run has used an input. Many inputs share a test."""
+        found = (test for part in self._parts for test in self._edges(part).values())
+        return list({id(test.number): test for test in found}.values())
+
+    def _usual(self, part: Part) -> _Derivative | None:
+        return self._made.get((part, self._all_given(part), False, False))
+
+    def _edges(self, part: Part) -> dict[int, Output]:
+        return derivative.edges if (derivative := self._usual(part)) else {}
 
     @made_once
     def forward(self) -> Executable:
@@ -156,7 +170,9 @@ class Stage:
             for slot, item in reversed(list(enumerate(contents)))
             if isinstance(item, Value) and (slot >= count or item not in self.writes)
         }
-        first_size = len(contents) - sum(len(self._port_metas[port].shape) for port in self._hidden)
+        first_test = len(contents) - len(self._tests)
+        tests = {id(test.number): slot for slot, test in enumerate(self._tests, first_test)}
+        first_size = first_test - sum(len(self._port_metas[port].shape) for port in self._hidden)
         scalars = (*range(count), *range(count + len(self._metas), first_size))
         numbers = tuple(slot for slot in scalars if not isinstance(contents[slot], Value))
         nodes, hidden, sizes = [], [], iter(range(first_size, len(contents)))
@@ -168,7 +184,9 @@ class Stage:
             saved += [slot for slot, port in own.items() if private.saves_result(port.node, port.output_nr)]
             held = {*(slot for slot in range(count) if isinstance(contents[slot], Value)), *inputs} - set(saved)
             outputs = (*part.results, *(self._slots[port] for port in part.hidden))
-            nodes.append(Node(tuple(inputs), outputs, tuple(dict.fromkeys(saved)), tuple(sorted(held)), numbers))
+            conditions = tuple((at, tests[id(test.number)]) for at, test in self._edges(part).items())
+            saved = list(dict.fromkeys(saved))
+            nodes.append(Node(tuple(inputs), outputs, tuple(saved), tuple(sorted(held)), numbers, conditions))
         for meta in (self._port_metas[port] for port in self._hidden):
             dtype, device = str(meta.dtype).removeprefix("torch."), str(self.placement.real(meta.device))
             hidden.append(program.Hidden(dtype, device, tuple(next(sizes) for _ in meta.shape)))
@@ -176,7 +194,7 @@ class Stage:
         return program.Wiring(count, len(self._metas), leaves, tuple(hidden), tuple(nodes))
 
     def _saved_for(self, part: Part) -> list[Value]:
-        derivative = self._made.get((part, self._all_given(part), False, False))
+        derivative = self._usual(part)
         if derivative is None or len(self._parts) == 1:
             return self._saved if derivative else []
         return list(filter(self._slice(self._saved, derivative).uses, self._saved))
@@ -201,6 +219,10 @@ class Stage:
                 seeds = [recorder.add_input(meta, create_graph, writable=False) for meta in selected(metas, given)]
                 found: list[Any] = tape.gradients(ports, [seed.leaf for seed in seeds], inputs, inputs, create_graph)
                 flags = [True] * len(inputs) if is_transformed else tape.reached(ports, inputs)
+                edges: dict[int, Any] = {}
+                if all(given) and not create_graph:
+                    edges = {at: recorder.output(flag) for at, flag in enumerate(flags) if flag is not True}
+                    flags = [flag is not False for flag in flags]
                 kept = [at for at, item in enumerate(found) if item is not None and flags[at] is not False]
                 open_flags = {id(flags[at]): flags[at] for at in kept if flags[at] is not True}
                 results = [*(recorder.adopt(found[at]) for at in kept), *open_flags.values()]
@@ -214,7 +236,7 @@ class Stage:
             conditional = tuple((at, tests[id(flags[at])]) for at in kept if flags[at] is not True)
             sparse = tuple((kept[position], rest) for position, rest in parts.items())
             routing = Routing((), tuple(map(places.get, range(len(inputs)))), conditional, sparse)
-            self._made[key] = _Derivative(seeds, results, outputs, layouts, routing)
+            self._made[key] = _Derivative(seeds, results, outputs, layouts, routing, edges)
         return self._made[key]
 
     def _slice(self, inputs: Sequence[Any], *derivatives: _Derivative) -> Graph:
@@ -301,8 +323,11 @@ class Stage:
             if (batched, size) not in self._made:
                 block, recorder = self.block, self.recorder
                 with tracing(recorder), recorder.inside(block.scope):
-                    extra = [recorder.holding(item) if isinstance(item, Value) else item.number for item in self._extra]
-                    whole = Block(block.scope, block.parameters, self.forward.graph, [*block.results, *extra])
+                    shared = self._extra[: len(self._extra) - len(self._tests)]  # a test may differ between samples
+                    outputs = [*shared, *(Output(True, {}) for _ in self._tests)]
+                    graph = Graph(block.graph.inputs, [*block.graph.outputs, *outputs], block.graph.effects)
+                    extra = [recorder.holding(item) if isinstance(item, Value) else item.number for item in outputs]
+                    whole = Block(block.scope, block.parameters, graph, [*block.results, *extra])
                     each = BatchedBlock(whole, batched, size)
                     examples = [getattr(item, "meta", item) for item in each.graph.inputs]
                     block = blocks.trace(lambda *operands: blocks.call(each, operands), examples, each.differentiable)

@@ -186,6 +186,29 @@ def test_what_a_path_does_not_use_gets_none(model):
     agree(run)
 
 
+@pytest.mark.parametrize("model", [routed, halved])
+def test_a_hook_on_what_a_path_does_not_use_is_not_called(model):
+    def run(wrap):
+        function, weights, called = wrap(model), (doubles(2), doubles(2), doubles(2)), []
+        for position, weight in enumerate(weights):
+            weight.register_hook(lambda gradient, position=position: called.append(position))
+        for start in ([3.0, -1.0], [-1.0, 0.01], [-1.0, -1.0]):
+            function(torch.tensor(start, dtype=torch.float64), *weights).backward()
+            yield sorted(called)
+
+    agree(run)
+
+
+def test_samples_take_their_own_paths_under_transforms():
+    batch = torch.tensor([[3.0, -1.0], [-1.0, 2.0], [-1.0, -1.0]], dtype=torch.float64)
+    weights, function = (doubles(2), doubles(2), doubles(2)), kcompile.compile(routed)
+    expected = gradients(sum(routed(x, *weights) for x in batch), weights)
+    dims = (0, None, None, None)
+    torch.testing.assert_close(gradients(torch.vmap(function, dims)(batch, *weights).sum(), weights), expected)
+    each = torch.vmap(torch.func.grad(function, (1, 2, 3)), dims)(batch, *weights)
+    torch.testing.assert_close([item.sum(0) for item in each], expected)
+
+
 def random_graph(seed):
     draw = random.Random(seed)
     unary, binary = [torch.sin, torch.tanh, torch.neg, torch.detach], [torch.add, torch.mul, torch.mul, torch.sub]
@@ -209,6 +232,7 @@ def test_random_graphs(seed):
     def run(wrap):
         inputs = doubles(3), doubles(3), doubles(3)
         results = [item for item in wrap(random_graph(seed))(*inputs) if item.requires_grad]
+        yield len(results)
         for result in results:
             yield gradients(result.sum(), (*inputs, *results), retain_graph=True)
         if results:
