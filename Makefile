@@ -40,6 +40,11 @@ pytest: $(READY)
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m benchmark $(ARGS)
 
+# For example: make train-mace ARGS="--steps 20 --width 32"
+.PHONY: train-mace
+train-mace: $(READY)
+	$(BIN)/python examples/train_mace.py $(ARGS)
+
 # Capture reads bytecode, which changes with each Python. This runs its tests on each of PYTHONS, in a venv of its own.
 # An interpreter's own torch is used if it has one. Otherwise TORCH_INDEX may name a package index of CPU builds.
 PYTHONS ?= python3.12 python3.13 python3.14

@@ -4,11 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from kcompile.backend import register_backend
-from kcompile.errors import BackendUnavailable, BoundsError, CompileError, DeviceError, Error, LaunchError
+from kcompile.errors import (
+    BackendUnavailable,
+    BoundsError,
+    CompileError,
+    DeviceError,
+    Error,
+    LaunchError,
+    RecompileWarning,
+)
 from kcompile.specs import spec
 
 if TYPE_CHECKING:
-    from kcompile.api import check, compilations, compile
+    from kcompile.api import check, compilations, compile, recompilations
     from kcompile.inspection import emit, explain
     from kcompile.kernels.elementwise import elementwise
     from kcompile.kernels.expressions import prange
@@ -17,7 +25,7 @@ if TYPE_CHECKING:
 
 # These are imported when they are first used: a program that is only loaded and run needs none of the front end.
 _MODULE_OF = {
-    **dict.fromkeys(["check", "compilations", "compile"], "kcompile.api"),
+    **dict.fromkeys(["check", "compilations", "compile", "recompilations"], "kcompile.api"),
     **dict.fromkeys(["emit", "explain"], "kcompile.inspection"),
     "elementwise": "kcompile.kernels.elementwise",
     "indexed": "kcompile.kernels.indexed",
@@ -32,6 +40,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "LaunchError",
+    "RecompileWarning",
     "check",
     "compilations",
     "compile",
@@ -41,6 +50,7 @@ __all__ = [
     "indexed",
     "kernel",
     "prange",
+    "recompilations",
     "register_backend",
     "spec",
 ]

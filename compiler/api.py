@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from kcompile import backend, limits
-from kcompile.errors import CompileError, message
+from kcompile import backend
 from kcompile.options import Options
 from kcompile.python.history import History
 
@@ -35,63 +34,30 @@ def front_end() -> Any:
 class Compiled:
     """A function with its variants: one for each kind of call that it has seen."""
 
-    __slots__ = ("options", "variants", "history", "continuations", "__dict__", "__weakref__")
+    __slots__ = ("options", "variants", "history", "record", "__dict__", "__weakref__")
     __wrapped__: Callable[..., Any]
+    is_traced = True
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.options = options
-        self.variants: tuple[Callable[..., Any], ...] = ()
-        self.history = History()
-        self.continuations: list[Compiled] = []
+        self.variants: list[Callable[..., Any]] = []
+        self.history = History(options.dynamic)
+        self.record: Any = None  # of its compilations, from the first on
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for variant in self.variants:
             result = variant(args, kwargs, _MISS)
             if result is not _MISS:
                 return result
-        return self._compile_and_call(args, kwargs)
+        compiler = front_end()
+        with compiler.LOCK:
+            self.record = self.record or compiler.Record(self.__wrapped__, self.options, self.history, self.variants)
+        return self.record.call(args, kwargs)
 
-    def _compile_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        variants = front_end()
-        if variants.is_being_traced():
-            return self.__wrapped__(*args, **kwargs)
-        # Another thread's trace makes guards fail while it lasts, and may have compiled this very variant.
-        with variants.LOCK:
-            for variant in self.variants:
-                result = variant(args, kwargs, _MISS)
-                if result is not _MISS:
-                    return result
-            self._check_variant_count()
-            variant = variants.compile_variant(self, args, kwargs)
-            self.variants = (variant, *self.variants)
-            result = variant(args, kwargs, _MISS)
-        if result is _MISS:
-            raise CompileError(message("the function's arguments or globals changed while it was being compiled"))
-        return result
-
-    def continuation(self) -> Compiled:
-        """The same function, for a variant that calls it again with numbers that it has read from data."""
-        self.continuations.append(Compiled(self.__wrapped__, self.options))
-        return self.continuations[-1]
-
-    @property
-    def compilations(self) -> int:
-        """A variant and the first of its continuation are compiled by one call, and count as one."""
-        return len(self.variants) + sum(max(rest.compilations - 1, 0) for rest in self.continuations)
-
-    def _check_variant_count(self) -> None:
-        if len(self.variants) >= limits.VARIANTS:
-            raise CompileError(
-                message(
-                    f"{getattr(self, '__name__', 'the function')} has been compiled {limits.VARIANTS} times",
-                    details=[
-                        "Something that it reads keeps changing, and must be a constant to it: a string, a list's "
-                        "length, an object, or a number used as a list index.",
-                        "Pass that in a tensor, or move its use out of the compiled function.",
-                    ],
-                )
-            )
+    def __prepare_scriptable__(self) -> Any:
+        """`torch.jit.script` takes the original."""
+        return self.__wrapped__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -116,7 +82,16 @@ def _hide_from_dynamo(function: Any) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def _call_original(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+    return compiled.__wrapped__(*args, **kwargs)
+
+
+def _original_forward(module: CompiledModule) -> Any:
+    return module.__wrapped__.forward
+
+
 _hide_from_dynamo(Compiled.__call__)
+vars(Compiled.__call__)["traced_as"] = _call_original  # inside another compiled function, it is a part of that
 
 
 class CompiledModule:
@@ -141,8 +116,14 @@ class CompiledModule:
     def forward(self, function: Callable[..., Any]) -> None:
         vars(self)["forward"] = function
 
+    def __prepare_scriptable__(self) -> Any:
+        return self.__wrapped__
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _compile_module, (self.__wrapped__, self._compiled_forward.options)
+
+
+vars(vars(CompiledModule)["forward"].fget)["traced_as"] = _original_forward
 
 
 def _compile_module(module: torch.nn.Module, options: Options) -> Any:
@@ -163,6 +144,8 @@ def compile(
     arch: str | None = None,
     strict: bool = False,
     checks: str = "call",
+    dynamic: bool = False,
+    fallback: bool = False,
 ) -> Any:
     """Compiles a function, a method or an `nn.Module`. Without one, gives a decorator with these options.
 
@@ -170,12 +153,14 @@ def compile(
     arch:   the GPU architecture, such as "sm_90". The default is the device's, or else "sm_80".
     strict: refuse to compile a function that needs a library call.
     checks: when errors from a GPU are raised: by this "call", "deferred" to a later one, or in "sync" with each launch.
+    dynamic:  take the arguments' sizes to change from the first call on, which saves a compilation.
+    fallback: run the smallest call that cannot be compiled in eager, with a warning.
     """
-    options = Options(target, arch, bool(strict), checks)
+    options = Options(target, arch, bool(strict), checks, bool(dynamic), bool(fallback))
     if target is not None:
         backend.find(target, arch=arch, checks=checks)
     if function is None:
-        return functools.partial(compile, target=target, arch=arch, strict=strict, checks=checks)
+        return functools.partial(compile, **vars(options))
     if isinstance(function, (Compiled, CompiledModule)):
         function = function.__wrapped__
     if not callable(function):
@@ -200,7 +185,14 @@ def unwrapped(function: Any) -> tuple[Compiled, tuple[Any, ...]]:
 
 def compilations(function: Any) -> int:
     """How many times the function has been compiled."""
-    return unwrapped(function)[0].compilations
+    record = unwrapped(function)[0].record
+    return len(record.reasons) if record else 0
+
+
+def recompilations(function: Any) -> list[str]:
+    """For each compilation after the first, what had changed, and where the function reads it."""
+    record = unwrapped(function)[0].record
+    return record.reasons[1:] if record else []
 
 
 def check() -> None:

@@ -57,6 +57,12 @@ class BackendUnavailable(Error):
     __module__ = "kcompile"
 
 
+class RecompileWarning(UserWarning):
+    """A function has been compiled five times. `kcompile.recompilations` says why."""
+
+    __module__ = "kcompile"
+
+
 class BoundsError(Error, IndexError):
     """An index is out of range. Eager torch raises IndexError or RuntimeError there, so this is both."""
 

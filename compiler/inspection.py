@@ -8,19 +8,26 @@ from typing import Any
 
 from kcompile.api import front_end, unwrapped
 from kcompile.backend import backend_class
-from kcompile.errors import message
+from kcompile.errors import Line, message
 from kcompile.options import OptionError
 
 STAGES = ("tensor", "loops", "host", "llvm", "asm", "ptx")
 
 
 @dataclass(frozen=True)
+class EagerCall:
+    name: str
+    lines: list[Line]
+
+
+@dataclass(frozen=True)
 class Explanation:
-    """The kernels and library calls of a call, in order. Those of its backward pass, if any, follow."""
+    """The kernels, library calls and eager regions of a call, in order. Those of a backward pass follow its forward."""
 
     kernels: list[Any]
     library_calls: list[Any]
     temporary_bytes: int
+    eager_calls: list[Any]
     _passes: Sequence[tuple[str, Any]]
 
     def __str__(self) -> str:
@@ -33,6 +40,10 @@ def _describe(name: str, compilation: Any) -> Iterator[str]:
     def count(items: Sequence[Any], noun: str) -> str:
         return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
 
+    if isinstance(compilation, EagerCall):
+        yield f"eager call {name}"
+        yield from (f"    {line.quoted()}" for line in compilation.lines)
+        return
     kernels, calls = compilation.kernels, compilation.library_calls
     temporaries = f"{compilation.temporary_bytes:,} bytes of temporaries"
     yield f"{name}: {count(kernels, 'kernel')}, {count(calls, 'library call')}, {temporaries}"
@@ -47,8 +58,16 @@ def _passes(
 ) -> list[tuple[str, Any]]:
     compiled, bound = unwrapped(function)
     options = replace(compiled.options, target=compiled.options.target or target)
-    executables = front_end().executables_of(compiled.__wrapped__, (*bound, *args), kwargs, options)
-    return [(executable.name, executable.inspected()) for executable in executables]
+    front_end()
+    from kcompile.python.rehearsal import Region, steps_of
+
+    return [
+        (
+            step.name,
+            EagerCall(step.name, [step.line] if step.line else []) if isinstance(step, Region) else step.inspected(),
+        )
+        for step in steps_of(compiled.__wrapped__, (*bound, *args), kwargs, options)
+    ]
 
 
 def emit(function: Any, stage: str, /, *args: Any, **kwargs: Any) -> str:
@@ -58,15 +77,17 @@ def emit(function: Any, stage: str, /, *args: Any, **kwargs: Any) -> str:
     if stage not in stages:
         raise OptionError(message(f"the stage must be one of {', '.join(stages)}, not {stage!r}"))
     passes = _passes(function, args, kwargs, "cuda" if stage == "ptx" else None)
-    return "\n".join(compilation.text(stage) for _, compilation in passes)
+    return "\n".join(compilation.text(stage) for _, compilation in passes if not isinstance(compilation, EagerCall))
 
 
 def explain(function: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Which kernels and library calls a call with these arguments or specs makes."""
     passes = _passes(function, args, kwargs)
+    programs = [item for _, item in passes if not isinstance(item, EagerCall)]
     return Explanation(
-        [kernel for _, compilation in passes for kernel in compilation.kernels],
-        [call for _, compilation in passes for call in compilation.library_calls],
-        max(compilation.temporary_bytes for _, compilation in passes),
+        [kernel for program in programs for kernel in program.kernels],
+        [call for program in programs for call in program.library_calls],
+        max((program.temporary_bytes for program in programs), default=0),
+        [item for _, item in passes if isinstance(item, EagerCall)],
         passes,
     )

@@ -19,6 +19,8 @@ class Options:
     arch: str | None = None
     strict: bool = False
     checks: str = "call"
+    dynamic: bool = False
+    fallback: bool = False
 
     def __post_init__(self) -> None:
         for name in ("target", "arch"):

@@ -6,7 +6,7 @@ user's lines, and those are what errors and `explain` show.
 
 from __future__ import annotations
 
-import operator
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +15,12 @@ import torch
 
 from kcompile.api import compile
 from kcompile.errors import Line
-from kcompile.python import functions
+from kcompile.python import protocols
 from kcompile.python.history import extent_key, number_key
+from kcompile.python.session import call, session
 from kcompile.trace.recorder import active
 from kcompile.trace.user_code import Author, author_of
+from kcompile.trees import mapped
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
@@ -34,22 +36,27 @@ class _Graph:
         values: dict[torch.fx.Node, Any] = dict(zip(self.module.graph.find_nodes(op="placeholder"), args, strict=True))
         for node in self.module.graph.nodes:
             if node.op != "placeholder":
-                operands, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                operands, options = mapped(lambda item: _filled(item, values), (node.args, node.kwargs))
                 with active().at(_line_of(node)):
-                    values[node] = self._function(node)(*operands, **options)
+                    values[node] = call(self._function(node), *operands, **options)
         return values[node]
 
     def _function(self, node: Any) -> Callable[..., Any]:
         if node.op == "call_function":
-            return functions.callee(node.target)
+            return node.target
         if node.op == "call_method" and node.args[0] in self.floats:
-            return lambda number: number
+            return protocols.same
         if node.op == "call_method":
-            return lambda owner, *args, **kwargs: getattr(owner, node.target)(*args, **kwargs)
+            return functools.partial(protocols.call_named, node.target)
         if node.op == "output":
-            return lambda results: tuple(results) if isinstance(results, (list, tuple)) else results
-        found = operator.attrgetter(node.target)(self.module)
-        return found if node.op == "call_module" else lambda: found
+            return tuple if isinstance(node.args[0], (list, tuple)) else protocols.same
+        module = session().world.pinned(self.module, "graph").object
+        found = call(protocols.get_attributes, (node.target,), module)
+        return found if node.op == "call_module" else functools.partial(protocols.same, found)
+
+
+def _filled(item: Any, values: dict[torch.fx.Node, Any]) -> Any:
+    return torch.fx.map_arg(item, values.__getitem__)
 
 
 def _is_wrapped_float(node: Any) -> bool:

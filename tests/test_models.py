@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import train_mace
 from benchmark.models import MODELS
 from benchmark.streams import MOST_COMPILATIONS
 from differential import assert_same, check
@@ -10,8 +11,13 @@ import kcompile
 from kcompile.compare import tensors
 
 COMPILERS = {"kcompile.compile": kcompile.compile, "torch.compile": lambda m: torch.compile(m, backend="kcompile")}
-FIXED = [(name, compiler) for name, model in MODELS.items() if model.family == "modules" for compiler in COMPILERS]
+GRAPH_LAYERS = ["GCNConv", "SAGEConv", "GATConv"]
+# The classifiers among the whole models take graph layers through `kcompile.compile`.
+FIXED = [(name, "torch.compile") for name in GRAPH_LAYERS] + [
+    (name, way) for name in ("GPT-2", "Llama") for way in COMPILERS
+]
 
+TINY_MACE = dict(width=8, depth=1, max_ell=1, correlation=2)
 # The scale of each model's inputs, and its own sizes.
 SMALL = {
     "schnet": (0.2, dict(width=8, depth=1, gaussians=4)),
@@ -20,9 +26,16 @@ SMALL = {
         0.5,
         dict(width=8, depth=1, spherical=2, radial=2, num_before_skip=0, num_after_skip=0, num_output_layers=1),
     ),
+    "mace": (0.3, TINY_MACE),
+    "mace_md": (0.3, TINY_MACE),
+    "gine": (0.05, dict(depth=1)),
+    "gatv2": (0.05, dict(depth=1)),
+    "rgcn": (0.05, dict(depth=1)),
+    "edgeconv": (0.05, dict(depth=1)),
     "meshgraphnet": (0.02, dict(depth=1)),
     "mpm": (0.01, dict(steps=2)),
     "fem_solve": (0.1, {}),
+    "dlrm": (0.01, dict(width=2)),
     "mixtral_block": (0.2, dict(width=16, experts=3)),
 }
 # Its second derivatives are compared element by element, and in float32 eager's own rounding is past the tolerance.
@@ -41,7 +54,7 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.family == "models"])
 def test_a_stream_of_changing_sizes(name, request):
     scale, sizes = SMALL[name]
     torch.set_default_dtype(torch.float64 if name in IN_FLOAT64 else torch.float32)
@@ -53,6 +66,12 @@ def test_a_stream_of_changing_sizes(name, request):
         seen.add(shapes(args))
         assert_same(model, compiled, *args, target="cpu", grad=getattr(model, "training", True))
     assert 1 <= kcompile.compilations(compiled) <= MOST_COMPILATIONS
+
+
+@pytest.mark.large
+def test_the_example_trains_mace(capsys):
+    train_mace.main(steps=5, scale=0.3, **TINY_MACE)
+    assert "A step takes" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name, compiler", FIXED)
@@ -67,7 +86,7 @@ def test_modules(name, compiler):
     assert any("_map_" in event.name for event in profile.events()), "no kernel ran"
 
 
-@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
+@pytest.mark.parametrize("name", GRAPH_LAYERS)
 def test_graph_layers_need_a_library_only_for_dense_products(name):
     calls = kcompile.explain(kcompile.compile(MODELS[name].build()), *MODELS[name].inputs(0.02)).library_calls
     assert {call.name for call in calls} <= {"aten.mm.default", "aten.addmm.default"}

@@ -18,12 +18,12 @@ from kcompile.errors import CompileError, Line, message
 from kcompile.kernels.source import keep
 from kcompile.kernels.values import Refusal
 from kcompile.passes.pipeline import compiling
+from kcompile.python.outside import guard_reads_of
 from kcompile.python.session import session
 from kcompile.trace import private, recorder
 from kcompile.trace.graph import Generated, Meta, contiguous_strides, leaves, mapped
 from kcompile.trace.overlap import span
 from kcompile.trace.symbols import is_unbacked
-from kcompile.trace.user_code import unobserved
 
 
 def is_dynamic(number: Any) -> bool:
@@ -38,6 +38,7 @@ class Lifted:
     """Inside a compiled function a call becomes a part of it. Anywhere else it is a compiled function itself."""
 
     __wrapped__: Any
+    is_traced = True  # a library that is given one calls it through the interpreter
 
     def __init__(self, name: str, options: dict[str, Any], source: Any) -> None:
         """`source` is what the guards must watch: the user's functions."""
@@ -57,7 +58,7 @@ class Lifted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.current() is None:
             return self._compiled(*args, **kwargs)
-        with unobserved(), compiling():
+        with compiling():
             return self._specialising(args, kwargs)
 
     def _specialising(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -114,7 +115,9 @@ def refusing_at(line: Line | None) -> Iterator[None]:
 
 def watched(function: FunctionType) -> CodeType:
     """The code of a function that is about to be interpreted. What that reads is guarded as if it had run."""
-    return session().watch.interpreted(function) if session() else function.__code__
+    if session():
+        guard_reads_of(function)
+    return function.__code__
 
 
 def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:

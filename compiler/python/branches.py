@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 
 from kcompile.python import paths
+from kcompile.python.frames import Frame
 from kcompile.python.session import session
-from kcompile.python.state import ABSENT, Holder, Slot, Snapshot, Unmergeable, combine, transform
+from kcompile.python.state import ABSENT, Slot, Snapshot, Unmergeable, combine, transform
 from kcompile.trace import regions
 from kcompile.trace.blocks import Block
 from kcompile.trace.graph import Meta
 from kcompile.trace.recorder import active, requires_grad
 from kcompile.trace.storages import Scope, Storage
-from kcompile.trace.symbols import NUMBERS, is_unbacked, kind_of
-from kcompile.trace.user_code import is_deliberate
-
-_VALUE = Slot(Holder({}), "the value of this expression")
+from kcompile.trace.symbols import NUMBERS, is_unbacked
 
 
 @dataclass
@@ -29,9 +27,7 @@ class _Arm:
     scope: Scope
     changes: dict[Slot, Any]
     results: list[Any]
-
-    def has_set(self, *flags: str) -> bool:
-        return any((slot.variable or "").startswith(flags) and value is True for slot, value in self.changes.items())
+    ends: list[int]  # where its paths are waiting
 
 
 @dataclass(frozen=True)
@@ -39,45 +35,43 @@ class _Result:
     position: int
 
 
-def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """Runs the arm that `condition` chooses, at run time if need be, and gives what it returns."""
-    if not isinstance(condition, bool):
-        condition = session().decided(condition)
-    if isinstance(condition, bool):
-        return then() if condition else otherwise()
-    with session().forking_on_error():
-        return _both(condition, then, otherwise)
-
-
-def _both(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    recorder, before, arms = active(), paths.snapshot(then, otherwise), []
+def branch(
+    condition: Any,
+    then: Callable[[], None],
+    otherwise: Callable[[], None],
+    frame: Frame,
+    check: Callable[[Any, BaseException], None],
+) -> None:
+    """The program runs the arm that `condition` chooses. `check` has it raise an error unless a condition holds."""
+    before, arms = paths.snapshot(frame), []
     for function, other, avoided in ((then, otherwise, False), (otherwise, then, True)):
         try:
             arms.append(_trace(function, before))
         except Exception as error:
-            if not is_deliberate(error):
+            if error is not session().raised:
                 raise
             # An arm that ends in `raise` is a check, and what follows it is the other arm.
-            before.undo()
-            session().raise_unless(condition if avoided else paths.negated(condition), error)
+            if any(not slot.variable and slot.holder in session().world.written for slot in before.undo()[0]):
+                raise active().refusal("a branch on tensor values changes outer state, and then raises") from None
+            check(condition if avoided else paths.negated(condition), error)
             return other()
-    with recorder.at(recorder.line()):
+    with active().at(active().line()):
         return _Join(condition, arms, before).run()
 
 
-def _trace(function: Callable[[], Any], before: Snapshot) -> _Arm:
+def _trace(function: Callable[[], None], before: Snapshot) -> _Arm:
     recorder = active()
     with recorder.inside(Scope(recorder.scope)) as scope:
-        value = function()
+        function()
+    ends = list(paths.waiting(before.frame))
     changes, resized = before.undo()
     if resized:
         raise recorder.refusal(
             "a branch on tensor values changes the length of a list or set",
             "Assign a variable in both arms, and append it after the branch.",
         )
-    changes[_VALUE] = value
     outside = {slot: transform(item, scope.outer_of, paths.opens) for slot, item in changes.items()}
-    return _Arm(scope, outside, [])
+    return _Arm(scope, outside, [], ends)
 
 
 class _Join:
@@ -85,7 +79,7 @@ class _Join:
         self.condition, self.arms, self.before = condition, arms, before
         self.recorder = active()
 
-    def run(self) -> Any:
+    def run(self) -> None:
         merged: dict[Slot, Any] = {}
         for slot in self.arms[0].changes | self.arms[1].changes:
             count = len(self.arms[0].results)
@@ -98,11 +92,7 @@ class _Join:
         results = self._emit()
         for slot, template in merged.items():
             value = transform(template, lambda x: results[x.position] if isinstance(x, _Result) else x, paths.opens)
-            if slot is _VALUE:
-                returned = value
-            else:
-                paths.assign(slot, value)
-        return returned
+            paths.assign(slot, value)
 
     def _merge(self, slot: Slot) -> Any:
         values = [arm.changes[slot] if slot in arm.changes else self.before.before(slot) for arm in self.arms]
@@ -110,18 +100,13 @@ class _Join:
             values = [False if value is ABSENT else value for value in values]
             if {type(value) for value in values} == {bool} and values[0] != values[1]:
                 return self.condition if values[0] else paths.negated(self.condition)
-        for side, arm in enumerate(self.arms):
-            if self._is_never_read(slot, arm, values[side]):
-                return transform(values[1 - side], partial(self._one_sided, missing=side), paths.opens)
-        return combine(values[0], values[1], self._both_sided, paths.opens)
-
-    @staticmethod
-    def _is_never_read(slot: Slot, arm: _Arm, value: Any) -> bool:
-        if slot.variable == paths.RESULT:
-            return value is ABSENT
-        if slot.variable is None or paths.is_flag(slot) or session().watch.knows(slot.holder.target):
-            return False
-        return arm.has_set(paths.RETURNED) or (value is ABSENT and arm.has_set(*paths.FLAGS))
+        is_read = [paths.is_read(slot, self.before.frame, arm.ends) for arm in self.arms]
+        if not any(is_read):
+            return ABSENT
+        if not all(is_read):
+            side = is_read.index(False)
+            return transform(values[1 - side], partial(self._one_sided, missing=side), paths.opens)
+        return combine(values[0], values[1], partial(self._both_sided, is_test=paths.is_flag(slot)), paths.opens)
 
     def _one_sided(self, leaf: Any, missing: int) -> Any:
         scope = self.arms[1 - missing].scope
@@ -131,13 +116,13 @@ class _Join:
             filler = regions.placeholder(leaf, scope.definitions.keys())
         return self._result(*((filler, leaf) if missing == 0 else (leaf, filler)))
 
-    def _both_sided(self, *pair: Any) -> _Result:
+    def _both_sided(self, *pair: Any, is_test: bool) -> _Result:
+        """Merged tests stay tensors, which `vmap` can batch."""
         tensors = [Meta.of(item) for item in pair if isinstance(item, Tensor)]
         numbers = [item for item in pair if isinstance(item, NUMBERS)]
         if len(tensors) == 2:
             paths.check_alike(tensors[0], tensors[1], sizes_may_differ=True)
         elif len(numbers) == 2:
-            is_test = session().is_testing and kind_of(numbers[0]) is bool
             if not (isinstance(self.condition, Tensor) and (is_test or self.recorder.is_per_sample)):
                 return self._result(*pair)
             tensors = [paths.per_sample(self.condition, *numbers)]

@@ -1,107 +1,111 @@
-"""Tracing one call of a function."""
+"""Tracing one segment of a call: from its start, or from an eager region, to its end or to the next region.
+
+An attempt follows a plan. If it fails, the next has a humbler one: constants for symbols, unrolled loops, a stop at a
+test whose arms cannot be merged, or a stop at a call that has to run in eager.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
-import itertools
-import math
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from kcompile import limits
 from kcompile.errors import CompileError, Error, Line, message
-from kcompile.python import names, sourceless
-from kcompile.python.forks import KNOWN, Fork, Read, Undecided
+from kcompile.passes.pipeline import compiling
+from kcompile.python import lists, modes, outside, protocols
+from kcompile.python.eager_regions import Pending, Site
+from kcompile.python.flow import Tracer
+from kcompile.python.frames import resume
+from kcompile.python.guards import Origin, Place
 from kcompile.python.history import History
 from kcompile.python.inputs import Inputs
+from kcompile.python.layout import handlers
 from kcompile.python.results import Results
-from kcompile.python.session import UNTRACEABLE, Escape, Session
-from kcompile.python.state import CannotUndo, Holder, Snapshot
-from kcompile.python.watch import Watch
-from kcompile.trace import private, transformer
+from kcompile.python.sequences import Cursor
+from kcompile.python.session import UNTRACEABLE, Escape, Interrupt, Region, Session, Stop, Why
+from kcompile.python.state import CannotUndo
+from kcompile.python.world import Shadow, World
+from kcompile.trace import private
 from kcompile.trace.blocks import Block
 from kcompile.trace.devices import Target
-from kcompile.trace.generated import Place
-from kcompile.trace.graph import Control, Require
+from kcompile.trace.generated import tuple_of
 from kcompile.trace.intercept import tracing
 from kcompile.trace.overlap import overlapping, overlaps_itself
 from kcompile.trace.recorder import NeedsWholeStorage, NeedsWholeTensors, Recorder
 from kcompile.trace.stages import Stage
-from kcompile.trace.user_code import line_of, observed
+from kcompile.trace.user_code import is_about_symbols, line_of, located_by
+
+_LOG = logging.getLogger("kcompile")
+_EAGERS_TOO = ("a second time", "modified by an inplace operation")  # errors of a backward pass that no plan mends
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call to trace. That of a later segment is one of `resume`."""
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    history: History
+    target: Target
+    varying: dict[int, Any] = field(default_factory=dict)  # by id, what an earlier segment knows to change
+    path: tuple[bool, ...] = ()  # how the tests that it would stop at come out, where there is no data to run on
+    is_rehearsal: bool = False  # nothing is printed or logged
 
 
 @dataclass(frozen=True)
 class Captured:
-    stage: Stage
+    stage: Stage | None  # None if it runs no op
     inputs: Inputs
     results: Results
     symbols: list[Any]  # the stage's arguments after the tensors
     after: list[str]  # the lines that follow the run
-    is_test: bool  # see `forks`
+    result: str  # an expression: for what the function returns, for a `Pending`, or for an error
+    site: Site | None
+    raises: bool
+    has_backward: bool  # that eager could run too
+    has_tried: bool  # an op that may fail stands in a `try`
+    guard_lines: dict[Any, Line | None]
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """How bold an attempt is. What fails with symbols or with loops kept may still work without."""
-
     is_dynamic: bool = True
     may_roll: bool = True
-    explores: bool = False  # finds branches by running the function along each path
+    may_stack: bool = True
     retakes_views: bool = False
     shared: list[set[str]] = field(default_factory=list)
     forks: frozenset[Line | None] = frozenset()
+    stop: Region | None = None  # its sites count the calls of this very plan
+    failed_at: Region | None = None  # where the boldest plan with these forks failed
 
 
 class _Again(BaseException):
-    def __init__(self, plan: _Plan, error: BaseException | None = None) -> None:
-        """`error` is what to raise if the new plan has too many paths."""
-        self.plan, self.error = plan, error
+    def __init__(self, plan: _Plan) -> None:
+        self.plan = plan
 
 
-class _TooManyPaths(Exception):
-    pass
-
-
-def capture(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], history: History, target: Target
-) -> Captured | Fork | Read:
-    assumed_at: set[Line | None] = set()
-
-    def tree(plan: _Plan, path: tuple[bool, ...], paths: itertools.count[int]) -> Any:
-        attempt = _Attempt(function, history, target, plan, path)
-        captured = attempt.run(args, kwargs)
-        assumed_at.update(attempt.session.assumed_at)
-        if attempt.unread is not None:
-            return Read(captured, tuple(attempt.recorder.unknown.values()), attempt.unread)
-        if not captured.is_test:
+def capture(request: Request, eagerly_because: str | None = None) -> Captured:
+    """With a reason, the whole segment is an eager region."""
+    plan = _Plan(stop=Region(Why.FALLBACK, request.name, None, (1,), eagerly_because) if eagerly_because else None)
+    while True:
+        attempt = _Attempt(request, plan)
+        try:
+            captured = attempt.run()
+        except _Again as again:
+            plan = again.plan
+            continue
+        if not attempt.session.assumed_at - plan.forks or attempt.inputs.is_transformed:
+            request.history.commit()
             return captured
-        if next(paths) > limits.PATHS or len(path) == limits.FORKS:
-            raise _TooManyPaths
-        return Fork(captured, tree(plan, (*path, True), paths), tree(plan, (*path, False), paths))
-
-    def settled(plan: _Plan) -> tuple[Any, _Plan]:
-        error = None
-        while True:
-            try:
-                return tree(plan, (), itertools.count(2)), plan
-            except _Again as again:
-                plan, error = again.plan, error or again.error
-            except _TooManyPaths:
-                raise (error or _TooManyPaths) from None
-
-    captured, plan = settled(_Plan())
-    if assumed_at - plan.forks:
-        with contextlib.suppress(_TooManyPaths, CompileError):
-            captured, _ = settled(replace(plan, forks=plan.forks | assumed_at, explores=False))
-    history.commit()
-    return captured
+        plan = replace(plan, forks=plan.forks | attempt.session.assumed_at, stop=None)
 
 
 def name_of(function: Any) -> str:
@@ -109,24 +113,30 @@ def name_of(function: Any) -> str:
 
 
 class _Attempt:
-    def __init__(
-        self, function: Callable[..., Any], history: History, target: Target, plan: _Plan, path: tuple[bool, ...]
-    ) -> None:
-        self.function, self.target, self.plan, self.path = function, target, plan, path
-        self.unread: BaseException | None = None  # what went wrong for want of the numbers that a `Read` gives
+    def __init__(self, request: Request, plan: _Plan) -> None:
+        self.request, self.plan, self.options = request, plan, request.target.options
         with private.without_modes():
-            self.recorder = Recorder()
-        self.inputs = Inputs(self.recorder, history, target, plan.is_dynamic, plan.shared)
-        symbols = self.recorder.symbols if plan.is_dynamic else None
-        self.watch = self.inputs.watch = Watch(history, symbols, self.inputs.from_spec)
-        self.session = Session(self.recorder, self.watch, self.inputs, plan.may_roll, plan.forks, path)
-        self.recorder.lift, self.recorder.retakes_views = self.inputs.lift, plan.retakes_views
-        self.recorder.is_strict = target.options.strict
+            recorder = self.recorder = Recorder()
+        world = self.world = World(request.history, recorder.symbols if plan.is_dynamic else None, request.varying)
+        self.inputs = Inputs(recorder, world, request.target, plan.is_dynamic, plan.shared)
+        self.session = Session(recorder, world, self.inputs, plan.may_roll, plan.may_stack, plan.forks, request.path)
+        self.tracer = Tracer(self.session, plan.stop)
+        world.lift, world.on_spec, world.key = self.inputs.lift_if_possible, self.inputs.from_spec, outside.key
+        recorder.lift, recorder.retakes_views = self.inputs.lift, plan.retakes_views
+        recorder.is_strict, self.session.is_resumed = self.options.strict, request.function is resume
+        world.guards.constant(recorder.kept)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
+    def run(self) -> Captured:
         try:
-            with observed(None), tracing(self.recorder), self.session.entered():
-                captured = self._trace(list(args), dict(kwargs))
+            with tracing(self.recorder), compiling(), self.session.active(), self.tracer.running():
+                start = modes.current()
+                try:
+                    with located_by(self.tracer.line):
+                        captured = self._trace(start)
+                finally:
+                    for manager in reversed(self.session.entered):
+                        manager.__exit__(None, None, None)
+                    modes.restore(start)
         except NeedsWholeStorage as need:
             paths = {
                 item.place.path
@@ -143,117 +153,113 @@ class _Attempt:
                 ) from None
             raise _Again(self._sharing([paths])) from None
         except NeedsWholeTensors:
-            raise _Again(replace(self.plan, retakes_views=True)) from None
-        except CannotUndo as error:
-            if self.plan.may_roll:
-                raise _Again(replace(self.plan, may_roll=False)) from None
-            what = "a branch or loop on tensor values changes an array or a generator of Python's or NumPy's"
-            raise CompileError(message(what, line_of(error), ["Use tensors and torch's random ops there."])) from None
-        except (Exception, Escape) as error:
-            explained = self._retreat(error)
-            raise explained from explained.__cause__
+            self._again(retakes_views=True)
+        except lists.CannotStack:
+            self._again(may_stack=False)
+        except Interrupt as interrupt:
+            self._fork_if_wanted(self.session.wanted_forks)
+            self._stop_at(interrupt.region)
         finally:
             self.recorder.lift = None
-            for holder, before, _ in self._changes():
-                holder.restore(before)
-            self.watch.restore()
         self._check_overlap(captured)
         return captured
 
-    def _trace(self, args: list[Any], kwargs: dict[str, Any]) -> Captured:
-        self._visit_call(args, kwargs)
-        args = [self.inputs.lift(item) if _is_real(item) else item for item in args]
-        kwargs = {key: self.inputs.lift(item) if _is_real(item) else item for key, item in kwargs.items()}
-        function, known = transformer.stand_in(self.function), kwargs.get(KNOWN, ())
-        for place, number in itertools.chain.from_iterable(zip(*read, strict=True) for read in known):
-            self.recorder.given[place].append(number)
-        may_read, kwargs = len(known) < limits.FORKS, {key: item for key, item in kwargs.items() if key != KNOWN}
-
-        def call() -> Any:
-            return function(*args, **kwargs)
-
-        grad_mode, results = torch.is_grad_enabled(), Results(self.inputs)
+    def _trace(self, start: modes.Modes) -> Captured:
+        stop, error, returned = None, None, None
         try:
-            with observed(self.watch.on_call):
-                returned, error = sourceless.explore(call) if self.plan.explores else call(), None
-        except Undecided as undecided:
-            return self._test(undecided.condition)
+            returned = self.tracer.apply(*self._call())
+        except Stop as stopped:
+            stop = stopped
         except (Exception, Escape) as caught:
-            if may_read and self._wants_numbers(caught):
-                return self._read(caught)
-            if not self.path or isinstance(error := self._retreat(caught), Error):
-                raise
-            returned = None  # the program's own error, for the calls that take this path
-        self.watch.check_unreplayable()
-        with private.without_torch_function():
-            after = results.lines(returned, self.session.deferred, self._changes(), error)
-        if torch.is_grad_enabled() != grad_mode:
-            after.insert(0, f"torch.set_grad_enabled({not grad_mode})")
-        stage, symbols = self._stage(results)
-        if failure := self._trace_backward(stage):  # eager would raise it later, and so do we if nothing helps
-            if may_read and self._wants_numbers(failure):
-                return self._read(failure)
-            if self._can_retreat():
-                raise failure
+            error = self._retreat(caught)
+            if isinstance(error, Error) or not self._has_effects(start):
+                raise error from error.__cause__
+        lists.check_unwritten()
+        self.world.guard_distinctness()
+        results, constant = Results(self.inputs, is_final=stop is None), self.world.guards.constant
+        try:
+            with private.without_torch_function():
+                results.replay([] if self.request.is_rehearsal else self.session.deferred)
+                site, result = (
+                    self._pending(stop, results)
+                    if stop
+                    else (None, constant(error) if error else results.expression(returned))
+                )
+                after = results.lines()
+            if (end := modes.current()) != start:
+                after.insert(0, f"{constant(modes.repeat)}({constant(start)}, {constant(end)})")
+            stage, symbols = self._stage(results)
+        except _Refused as refusal:
+            raise CompileError(*refusal.args) from None
+        except CompileError as refusal:
+            if stop is not None and len(stop.region.sites) > 1:
+                self._stop_at(stop.region.widened(str(refusal).splitlines()[0]))
+            raise self._retreat(refusal) from None
+        # Eager would raise an error of the backward pass later, and so do we if nothing helps.
+        failure = stage and stage.prepare_backward()
+        has_backward = not any(words in str(failure) for words in _EAGERS_TOO)
+        if failure and has_backward:
+            self._retreat(failure)
             if isinstance(failure, CompileError):
                 self.session.assumed_at |= self.session.tests
-        return Captured(stage, self.inputs, results, symbols, after, is_test=False)
+        has_tried, lines = self.session.has_tried, self.tracer.guard_lines
+        return Captured(
+            stage, self.inputs, results, symbols, after, result, site, error is not None, has_backward, has_tried, lines
+        )
 
-    def _test(self, answer: Any, before: float = math.inf) -> Captured:
-        """Of the effects, only those stay that the answer may rely on. The program that follows has them all."""
-        root, results = self.recorder.root, Results(self.inputs)
-        relevant = [node for node in root.effects if isinstance(node.target, (Require, Control)) or node.is_random]
-        root.effects = [node for node in relevant if node.order <= before]
-        if self.session.draws_from_outside:
-            raise self.recorder.refusal(
-                "a generator is drawn from before a value from data is needed", "Draw after it."
-            )
-        after = results.test_lines(answer)
-        stage, symbols = self._stage(results)
-        return Captured(stage, self.inputs, results, symbols, after, is_test=True)
-
-    def _wants_numbers(self, error: BaseException) -> bool:
-        """Whether the error would go away with the values of the integers that the function has taken from data."""
-        cause = error if isinstance(error, private.GuardOnDataDependentSymNode) else error.__cause__
-        if not isinstance(cause, private.GuardOnDataDependentSymNode) or self.session.met_bare_test:
-            return False
-        symbols = self.recorder.symbols
-        wanted = set(filter(symbols.is_unbacked, symbols.roots(cause.cond)))
-        return bool(wanted) and wanted <= set(self.recorder.unknown) and not self.inputs.is_transformed
-
-    def _read(self, error: BaseException) -> Captured:
-        recorder = self.recorder
-        self.unread = self._explained(error)
-        last = max(recorder.root.definitions[symbol].order for symbol in recorder.unknown)
-        return self._test(tuple(map(recorder.symbols.wrap, recorder.unknown)), last)
-
-    def _trace_backward(self, stage: Stage) -> Exception | None:
-        if not stage.is_differentiable:
-            return None
-        before = Snapshot([], self.watch.holders)
-        with observed(self.watch.on_call):  # a custom Function's backward reads globals too
-            failure = stage.prepare_backward()
-        for slot in before.undo()[0]:
-            what = f"a hook or a backward method changes {slot}, which a compiled backward pass would not do"
-            raise CompileError(message(what, details=["Register the hook outside the compiled function."]))
-        return failure
-
-    def _visit_call(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        watch, constant = self.watch, self.watch.source.constant
+    def _call(self) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The function and its arguments, as the trace holds them."""
+        world, function, args, kwargs = self.world, self.request.function, self.request.args, self.request.kwargs
+        constant = world.guards.constant
         keys = f"list(kwargs) == {constant(list(kwargs))}" if kwargs else "not kwargs"
-        watch.expect(f"len(args) == {len(args)} and {keys}")
-        logs = names.only_appended_to(self.function)
-        for position, name in enumerate(_positional_names(self.function, len(args))):
-            store = functools.partial(args.__setitem__, position)
-            watch.visit(args[position], Place(name, f"args[{position}]", name if name in logs else None, store))
-        for key, value in list(kwargs.items()):
-            store = functools.partial(kwargs.__setitem__, key)
-            watch.visit(value, Place(key, f"kwargs[{constant(key)}]", key if key in logs else None, store))
-        if isinstance(self.function, MethodType):
-            watch.visit(self.function.__self__, Place("self", constant(self.function.__self__)))
-        watch.visit(self.function, Place(name_of(self.function), constant(self.function)))
+        world.guards.expect(f"len(args) == {len(args)} and {keys}", "other arguments were given")
+        places = [
+            Place(name, f"args[{k}]", Origin.ARGUMENT) for k, name in enumerate(_positional_names(function, len(args)))
+        ]
+        if function is resume and args[1] is protocols.same:
+            places[2] = Place("the results of an eager call", "args[2]", Origin.DATA)
+        traced = list(map(world.read, args, places))
+        named = {
+            key: world.read(item, Place(key, f"kwargs[{constant(key)}]", Origin.ARGUMENT))
+            for key, item in kwargs.items()
+        }
+        if function is resume:
+            return resume, [*traced[:3], outside.contents(traced[3])], {}
+        if type(function) is MethodType:
+            parts = world.pinned(function.__func__, name_of(function)), world.pinned(function.__self__, "self")
+            return MethodType(*(part.object for part in parts)), traced, named
+        return world.pinned(function, name_of(function)).object, traced, named
 
-    def _stage(self, results: Results) -> tuple[Stage, list[Any]]:
+    def _has_effects(self, start: modes.Modes) -> bool:
+        """Whether a call that ends in the program's own error has done something before it."""
+        has_stores = any(isinstance(item, Shadow) and item.stores for item in self.world.written)
+        has_written = any(item.entry.storage.writes for item in self.inputs.lifted)
+        has_run = has_stores or has_written or bool(self.session.deferred or self.recorder.draws)
+        return self.recorder.scope is self.recorder.root and (has_run or modes.current() != start)
+
+    def _pending(self, stop: Stop, results: Results) -> tuple[Site, str]:
+        region = stop.region
+        if self.options.strict and (region.why in (Why.ASKED, Why.FALLBACK) or region.reason):
+            raise _Refused(
+                message(
+                    f"strict=True, but {region.name} would run in eager", region.line, filter(None, [region.reason])
+                )
+            )
+        parts = [results.expression(item) for item in (tuple(stop.frames), *stop.call)]
+        # A loop over a list reaches other objects at each step, so each step is a site of its own.
+        cursors = [item for frame in stop.frames for item in frame.stack if type(item) is Cursor]
+        key = (
+            *((frame.layout, frame.pc) for frame in stop.frames),
+            *(int(cursor.index) for cursor in cursors if not cursor.steps.takes_symbols),
+            region.why,
+        )
+        may_catch = any(not item.is_doomed for frame in stop.frames for item in handlers(frame.instruction))
+        site, constant = Site(region, key, may_catch, tuple(results.varying.values())), self.world.guards.constant
+        return site, f"{constant(Pending)}({constant(site)}, {', '.join(parts)}, {tuple_of(results.varying)})"
+
+    def _stage(self, results: Results) -> tuple[Stage | None, list[Any]]:
+        if not (results.outputs or results.writes or self.recorder.root.effects):
+            return None, []
         symbols, lifted = self.recorder.symbols, self.inputs.lifted
         passed = [symbol for symbol in symbols.backed if symbol not in symbols.replacements]
         if not any(item.entry.leaf.requires_grad for item in lifted):
@@ -267,45 +273,72 @@ class _Attempt:
             *(value for node in block.graph.nodes for value in node.values),
         ]
         with private.on_real_tensors():  # this may import a backend
-            placement = self.target.place([value.meta.device for value in values])
-        return Stage(name_of(self.function), self.recorder, placement, block, results.writes), passed
-
-    def _changes(self) -> list[tuple[Holder, dict[Any, Any], dict[Any, Any]]]:
-        """The Python state that the trace has changed, as it was before and as it is."""
-        states = [(holder, before, holder.read()) for holder, before in self.watch.holders]
-        return [(holder, before, after) for holder, before, after in states if holder.changes(before, after)]
+            placement = self.request.target.place([value.meta.device for value in values])
+        return Stage(self.request.name, self.recorder, placement, block, results.writes), passed
 
     # ---- trying again
 
-    def _can_retreat(self) -> bool:
-        return bool(self.plan.is_dynamic and self.recorder.symbols.backed) or self.session.has_rolled
+    def _again(self, **changes: Any) -> NoReturn:
+        raise _Again(replace(self.plan, stop=None, **changes)) from None
 
-    def _retreat(self, error: BaseException) -> BaseException:
+    def _stop_at(self, region: Region) -> NoReturn:
+        if self.plan.stop is not None and region.sites == self.plan.stop.sites:
+            region = region.widened()
+        if not region.sites:
+            raise CompileError(message(f"{region.name} cannot be compiled here, nor be run in eager", region.line))
+        raise _Again(replace(self.plan, stop=region)) from None
+
+    def _fork_if_wanted(self, lines: set[Line | None]) -> None:
+        if lines - self.plan.forks and not self.inputs.is_transformed:
+            self._again(is_dynamic=True, may_roll=True, forks=self.plan.forks | lines, failed_at=None)
+
+    def _retreat(self, caught: BaseException) -> BaseException:
         """Tries again with a humbler plan. When there is none, gives the error as the user should see it."""
-        plan, session = self.plan, self.session
-        if self.recorder.count > limits.OPS:
-            return self._explained(error)
-        if session.met_bare_test and not plan.explores and not plan.forks:
-            raise _Again(replace(plan, explores=True))
-        if plan.is_dynamic and self.recorder.symbols.backed:
-            raise _Again(replace(plan, is_dynamic=False))
-        if session.has_rolled:
-            raise _Again(replace(plan, may_roll=False))
+        _LOG.debug("an attempt at tracing %s failed", self.request.name, exc_info=caught)
+        plan, session, error = self.plan, self.session, caught.__cause__ if isinstance(caught, Escape) else caught
+        assert error is not None
+        failed_at = self.tracer.failed_at[1] if self.tracer.failed_at and self.tracer.failed_at[0] is error else None
+        failed_at = failed_at or Region(Why.FALLBACK, self.request.name, line_of(error), (1,))
+        if self.recorder.count <= limits.OPS:
+            self._ask_for_numbers(error, failed_at)
+            if plan.is_dynamic and self.recorder.symbols.backed:
+                self._again(is_dynamic=False, failed_at=plan.failed_at or failed_at)
+            if session.has_rolled or isinstance(error, CannotUndo) and plan.may_roll:
+                self._again(may_roll=False, failed_at=plan.failed_at or failed_at)
+            left_by_merging = [*session.unbound.values(), *(a.storage.spoiled for a in self.recorder.aliases.values())]
+            self._fork_if_wanted(session.tests if error in left_by_merging else session.wanted_forks)
+        is_the_programs = error is session.raised or isinstance(error, Error) and not isinstance(error, CompileError)
         explained = self._explained(error)
-        left_by_merging = [
-            *session.unbound.values(),
-            *(item.storage.spoiled for item in self.recorder.aliases.values()),
-        ]
-        if wanted := (session.tests if explained in left_by_merging else session.wanted_forks) - plan.forks:
-            raise _Again(_Plan(shared=plan.shared, forks=plan.forks | wanted), explained)
+        if self.options.fallback and not is_the_programs and (plan.stop is None or plan.stop.sites != (1,)):
+            reason = str(explained).partition("\n")[0]
+            if plan.failed_at is not None and plan.failed_at.line == failed_at.line:
+                bold = replace(plan, is_dynamic=True, may_roll=True, failed_at=None)
+                raise _Again(replace(bold, stop=replace(plan.failed_at, reason=reason)))
+            self._stop_at(replace(failed_at, reason=reason))
         return explained
+
+    def _ask_for_numbers(self, error: BaseException, failed_at: Region) -> None:
+        """If integers from data would mend the error, stops just after the op that gives the last of them."""
+        cause = error if isinstance(error, private.GuardOnDataDependentSymNode) else error.__cause__
+        if not isinstance(cause, private.GuardOnDataDependentSymNode) or self.inputs.is_transformed:
+            return
+        symbols, definitions = self.recorder.symbols, self.recorder.root.definitions
+        wanted = set(filter(symbols.is_unbacked, symbols.roots(cause.cond)))
+        if not wanted or not all(symbol.is_integer for symbol in wanted):
+            return
+        if wanted <= definitions.keys():
+            last = max(definitions[symbol].order for symbol in wanted)
+            if sites := next((sites for order, sites in self.tracer.marks if order > last), None):
+                self._stop_at(Region(Why.VALUE, failed_at.name, failed_at.line, sites, refusal=self._explained(error)))
+        if not self.session.wanted_forks - self.plan.forks and len(failed_at.sites) > 1:
+            self._stop_at(replace(failed_at, why=Why.EXACT, refusal=self._explained(error)))
 
     def _sharing(self, groups: list[set[str]]) -> _Plan:
         shared = self.plan.shared
         for group in groups:
             joined = group.union(*(other for other in shared if other & group))
             shared = [*(other for other in shared if not other & group), joined]
-        return replace(self.plan, shared=shared)
+        return replace(self.plan, shared=shared, stop=None)
 
     def _check_overlap(self, captured: Captured) -> None:
         """The program takes an input that it writes to for memory of its own. Where it is not, trace again."""
@@ -330,37 +363,24 @@ class _Attempt:
 
     def _explained(self, error: BaseException) -> BaseException:
         """Our refusal, where tracing is at fault. The program's own errors are left as eager would raise them."""
-        error = error.__cause__ if isinstance(error, Escape) and error.__cause__ else error
         line = line_of(error)
-        if isinstance(error, NameError):
-            return self.session.unbound.get(self.session.variable_in(error) or "", error)
-        if isinstance(error, RecursionError) and self.session.tests:
-            return CompileError(message("this recursion ends only on tensor values", line, ["Write it with `while`."]))
-        if isinstance(error, private.GuardOnDataDependentSymNode):
-            return CompileError(
-                message("Python needs a value here that comes from a tensor's data", line, self._advice(line))
-            )
+        vars(error).pop("_kcompile_line", None)
+        advice = "Keep it in a tensor (index with it, or use torch.where), or branch on it with `if` or `while`."
+        if isinstance(error, CannotUndo):
+            what = "a branch or loop on tensor values changes an array or a generator of Python's or NumPy's"
+            return CompileError(message(what, line, ["Use tensors and torch's random ops there."]))
         if isinstance(error, UNTRACEABLE):
-            op = getattr(error, "func", "this op")
-            what = f"{op} cannot be compiled: torch cannot tell the sizes of its results without their data"
-            return CompileError(message(what, line, ["Call it outside the compiled function."]))
-        if not isinstance(error, Error) and any(
-            hint in str(error) for hint in ("SymInt", "SymFloat", "SymBool", "symbolic")
-        ):
+            return CompileError(message("Python needs a value here that comes from a tensor's data", line, [advice]))
+        if not isinstance(error, Error) and error is not self.session.raised and is_about_symbols(error):
             what = "this cannot take a number or a size that comes from a tensor's data"
-            return CompileError(message(what, line, [str(error).splitlines()[0], *self._advice(line)]))
+            return CompileError(message(what, line, [str(error).splitlines()[0], advice]))
         if line and not isinstance(error, Error):
             error.add_note(f"  {line.quoted()}")
         return error
 
-    def _advice(self, line: Line | None) -> list[str]:
-        if line and line.file in self.watch.sourceless:
-            return ["This may need the function's source, which is not at hand: put the function in a file."]
-        return ["Keep it in a tensor (index with it, or use torch.where), or branch on it with `if` or `while`."]
 
-
-def _is_real(item: Any) -> bool:
-    return isinstance(item, Tensor) and not isinstance(item, private.FakeTensor)
+class _Refused(Exception):
+    """No other plan would help."""
 
 
 def _positional_names(function: Any, count: int) -> list[str]:

@@ -6,19 +6,27 @@ import sys
 from collections import UserList
 from collections.abc import Callable
 from functools import cached_property
+from types import CellType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kcompile.python.state import Holder
+from kcompile.python.frames import Frame
+from kcompile.python.state import field_of
 from kcompile.trace.private import guard_or_false
 
 
-def private_lists(body: Any) -> list[Any]:
-    """The cells of a loop's body that hold the only reference to a list, so that nothing can see it swapped."""
-    cells = [cell for cell in body.__closure__ or () if type(Holder(cell).read().get(0)) is list]
-    return [cell for cell in cells if sys.getrefcount(cell.cell_contents) == 2]  # the cell's, and the argument's
+def private_lists(frame: Frame) -> list[str]:
+    """The variables of a parked frame that hold the only reference to a list, so that nothing can see it swapped."""
+    return [
+        name for name in frame.locals if type(_value(frame, name)) is list and sys.getrefcount(_value(frame, name)) == 2
+    ]
+
+
+def _value(frame: Frame, name: str) -> Any:
+    value = frame.locals[name]
+    return field_of(value, vars(CellType)["cell_contents"]) if type(value) is CellType else value
 
 
 class Appender:
@@ -51,11 +59,17 @@ class Appender:
 class Collected(UserList[Any]):
     """The list after the loop: what it held before, then the rows of a tensor, split only if they are asked for."""
 
-    def __init__(self, earlier: Any = (), rows: Any = None, holds_numbers: bool = False) -> None:
+    def __init__(
+        self, earlier: Any = (), rows: Any = None, holds_numbers: bool = False, stands_for: type = list
+    ) -> None:
+        """It stands for a tuple if the rows are those of `unbind`."""
+        self.stands_for = stands_for
         self.earlier, self.rows, self.holds_numbers = list(earlier), rows, holds_numbers
 
     @cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
+        if self.stands_for is tuple:
+            return list(self.rows.unbind())
         return self.earlier if self.rows is None else [*self.earlier, *map(self.row, range(self.rows.size(0)))]
 
     @property

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Hashable
 from typing import Any
+
+
+class Boldness(enum.IntEnum):
+    """Which sizes of the arguments are symbols before they have been seen to change."""
+
+    NONE = 0
+    COUNTS = 1  # integers, leading dimensions and the sizes of indices: once sizes have twice forced a compilation
+    ALL = 2  # but for short trailing dimensions, such as the 3 of a point: `dynamic=True`
 
 
 def number_key(path: str, kind: type) -> Hashable:
@@ -15,9 +24,12 @@ def extent_key(path: str, rank: int, what: str, dim: int) -> Hashable:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, is_dynamic: bool = False) -> None:
+        self.boldness = Boldness.ALL if is_dynamic else Boldness.NONE
+        self.catches_errors = False  # a `try` has been seen to matter, so the ops inside one that may fail run in eager
         self._past: dict[Hashable, tuple[Any, ...]] = {}
         self._present: dict[Hashable, Any] = {}
+        self._misses_on_sizes = 0
 
     def note(self, key: Hashable, value: Any = None) -> tuple[Any, ...] | None:
         """All the values of `key`, this one last, if they differ. Keys with equal values have always been equal."""
@@ -25,12 +37,14 @@ class History:
         values = (*self._past.get(key, ()), value)
         return values if any(other != value for other in values) else None
 
+    def note_miss_on_sizes(self) -> None:
+        self._misses_on_sizes += 1
+        if self._misses_on_sizes > 1:
+            self.boldness = max(self.boldness, Boldness.COUNTS)
+
     def presume(self, key: Hashable, label: str) -> None:
         """Takes `key` to have changed already. Keys with one label are taken to have been equal."""
         self._past[key] = (label,)
-
-    def knows(self, key: Hashable) -> bool:
-        return key in self._past
 
     def commit(self) -> None:
         for key, value in self._present.items():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,18 +12,21 @@ import torch
 from torch import Tensor
 
 from kcompile import limits
-from kcompile.python.history import History, extent_key
-from kcompile.python.watch import Watch
+from kcompile.errors import Error, message
+from kcompile.python.guards import Place
+from kcompile.python.history import Boldness, extent_key
+from kcompile.python.world import World
 from kcompile.specs import Spec
 from kcompile.trace import private, sparse
 from kcompile.trace.devices import Target, traced
-from kcompile.trace.generated import Place
-from kcompile.trace.graph import Constant, Meta, contiguous_strides
+from kcompile.trace.graph import Constant, Graph, Meta, contiguous_strides
+from kcompile.trace.overlap import span
 from kcompile.trace.recorder import Recorder, requires_grad
 from kcompile.trace.storages import Input
 from kcompile.trace.symbols import SYMBOLIC, Printer
 
 _NAMED_SIZE_HINT = 4096  # named sizes of specs count up from here: large enough to be scheduled as real work
+_SHORT = 4  # a trailing dimension up to this, as of a point or a quaternion, is not expected to change
 
 
 @dataclass(eq=False)
@@ -37,19 +41,17 @@ class Lifted:
 
 
 class Inputs:
-    watch: Watch
-
     def __init__(
-        self, recorder: Recorder, history: History, target: Target, is_dynamic: bool, shared: list[set[str]]
+        self, recorder: Recorder, world: World, target: Target, is_dynamic: bool, shared: list[set[str]]
     ) -> None:
         """The tensors at the paths of a group in `shared` are traced as views of one input: all their memory."""
-        self.recorder, self.history, self.target = recorder, history, target
-        self.is_dynamic, self.shared = is_dynamic, shared
+        self.recorder, self.world, self.target = recorder, world, target
+        self.guards, self.history, self.is_dynamic, self.shared = world.guards, world.history, is_dynamic, shared
         self.lifted: list[Lifted] = []
         self.views: list[tuple[Place, Tensor, Tensor, Lifted]] = []  # place, real, traced, whole storage
+        self.has_subclasses = False
         self.is_transformed = private.transforms_active()
         self._traced: dict[int, tuple[Tensor, Tensor]] = {}
-        self._sparse: list[tuple[Place, Tensor]] = []
         self._sizes: dict[Any, Any] = {}
         self._checks: list[tuple[Place, Tensor, Meta]] = []
         self._hints = itertools.count(_NAMED_SIZE_HINT, 64)
@@ -58,68 +60,73 @@ class Inputs:
         if isinstance(real, sparse.Sparse):
             return real
         if id(real) not in self._traced:
-            with private.without_torch_function():
-                self._traced[id(real)] = real, self._lift(real)
+            scope, self.recorder.scope = self.recorder.scope, self.recorder.root
+            try:
+                with private.without_torch_function():
+                    self._traced[id(real)] = real, self._lift(real)
+            finally:
+                self.recorder.scope = scope
         return self._traced[id(real)][1]
 
-    def real_of(self, tensor: Tensor) -> Place | None:
-        """The place of the real tensor that this one stands for."""
-        places = [(item.place, item.entry.tensor) for item in self.lifted] + [(v[0], v[2]) for v in self.views]
-        return next((place for place, stand_in in places + self._sparse if stand_in is tensor), None)
+    def lift_if_possible(self, real: Tensor) -> Tensor:
+        """A tensor that cannot be compiled is refused only when an op takes it."""
+        with private.without_torch_function():
+            return real if self._problem(real) else self.lift(real)
 
-    def expect(self, tensor: Tensor, condition: str) -> None:
-        """If the tensor is an input or stands in for one, guards a condition on it, in which `{}` is the tensor."""
-        scope: Any = self.recorder.scope
-        while scope is not None:
-            tensor, scope = scope.outer_of(tensor), scope.parent
-        if place := self.watch.tensors[id(tensor)][0] if id(tensor) in self.watch.tensors else self.real_of(tensor):
-            self.watch.expect(condition.format(place.expression))
+    def of(self, tensor: Tensor) -> Lifted | None:
+        return next((item for item in self.lifted if item.entry.tensor is tensor), None)
 
     def _lift(self, real: Tensor) -> Tensor:
-        constant = self.watch.source.constant
-        place = self.watch.tensors[id(real)][0] if id(real) in self.watch.tensors else Place("a tensor", constant(real))
-        self._check_supported(real, place.path)
+        constant, shadow = self.guards.constant, self.world.shadow(real) or self.world.pinned(real, "a tensor")
+        place = shadow.place
+        self.has_subclasses |= type(real) not in (Tensor, torch.nn.Parameter)
+        if problem := self._problem(real):
+            raise self.recorder.refusal(f"{place.path} {problem[0]}", *problem[1:])
+        if not private.is_transformed(real) and real.layout == torch.strided and _lacks_memory(real):
+            what = f"{place.path} has no memory for its elements: its storage has been freed or resized"
+            raise Error(message(what, self.recorder.line()))
         if real.layout != torch.strided:
             return self._lift_sparse(real, place)
         if self.recorder.root.closed:
-            self.watch.expect(f"{place.expression} is {constant(real)}")
+            self.world.pin(shadow)
             return self.recorder.emit_traced(Constant(real.detach()), (), {}, [Meta.of(real)])[1][0]
         meta = self._meta(real, place)
         group = next((group for group in self.shared if place.path in group), None)
         if group is not None:
             return self._view_of_storage(real, place, meta, group)
-        if real.is_conj() or real.is_neg():
+        if is_lazy_view(real):
             place = replace(place, expression=f"{constant(_resolved)}({place.expression})")
-        entry = self._add(place, real, meta).entry
-        entry.tensor.__dict__.update(vars(real), _is_param=isinstance(real, torch.nn.Parameter))
-        return entry.tensor
+        return self._add(place, real, meta).entry.tensor
 
     def _lift_sparse(self, real: Tensor, place: Place) -> Tensor:
         """Its dense parts are the inputs."""
-        source = self.watch.source
+        guards = self.guards
         with private.on_real_tensors():
             form, parts = sparse.split(real)
         assert form is not None
         if self.recorder.root.closed:
             raise self.recorder.refusal(f"{place.path} is sparse, and only the backward pass reads it")
-        pair = source.variable(f"{source.constant(sparse.split)}({place.expression})")
-        self.watch.expect(f"{pair}[0] == {source.constant(form)}")
-        places = [Place(path, f"{pair}[1][{k}]") for k, path in enumerate(sparse.part_names(place.path, real.layout))]
+        pair = guards.let(replace(place, expression=f"{guards.constant(sparse.split)}({place.expression})")).expression
+        guards.expect(f"{pair}[0] == {guards.constant(form)}", f"the layout of {place.path} changed")
+        places = [
+            Place(path, f"{pair}[1][{k}]", place.origin)
+            for k, path in enumerate(sparse.part_names(place.path, real.layout))
+        ]
         lifted = [self._add(at, part, self._meta(part, at)) for at, part in zip(places, parts, strict=True)]
-        self._sparse.append((place, sparse.stand_in(form, [item.entry.tensor for item in lifted])))
-        return self._sparse[-1][1]
+        return sparse.stand_in(form, [item.entry.tensor for item in lifted])
 
-    def _check_supported(self, real: Tensor, path: str) -> None:
+    def _problem(self, real: Tensor) -> tuple[str, ...]:
         if torch.nn.parameter.is_lazy(real):
-            raise self.recorder.refusal(f"{path} has no sizes yet", "Call a lazy module once before compiling it.")
+            return "has no sizes yet", "Call a lazy module once before compiling it."
         problems = {
-            f"a {type(real).__name__}, a subclass of Tensor that changes what ops do": _overrides_ops(type(real)),
+            f"a {type(real).__name__}, a subclass of Tensor that changes what ops do": private.overrides_ops(
+                type(real)
+            ),
             "nested or quantized": real.is_nested or real.is_quantized,
             f"of layout {real.layout}": real.layout not in (torch.strided, *sparse.LAYOUTS),
             f"of more than {limits.RANK} dimensions": not real.is_nested and real.dim() > limits.RANK,
         }
-        for problem in (problem for problem, is_present in problems.items() if is_present):
-            raise self.recorder.refusal(f"{path} is {problem}, which cannot be compiled")
+        return tuple(f"is {text}, which cannot be compiled" for text, is_present in problems.items() if is_present)[:1]
 
     def _add(self, place: Place, real: Tensor | None, meta: Meta, needs_grad: bool = False) -> Lifted:
         is_leaf = real is None or (real.is_leaf and not self.is_transformed)
@@ -135,18 +142,30 @@ class Inputs:
 
     def _meta(self, real: Tensor, place: Place) -> Meta:
         key = (place.path, real.dim())
-        shape = tuple(self._size(extent_key(*key, "size", dim), size) for dim, size in enumerate(real.shape))
+        shape = tuple(self._size(real, place, dim) for dim in range(real.dim()))
         meta = Meta(real.dtype, shape, self._strides(real, shape, key), self.target.of_argument(real.device))
         self._checks.append((place, real, meta))
         return meta.dense() if private.is_transformed(real) else meta
 
-    def _size(self, key: Any, value: int) -> Any:
-        values = self.history.note(key, value)
-        if not (values and self.is_dynamic and value > 1):
+    def _size(self, real: Tensor, place: Place, dim: int) -> Any:
+        value = real.size(dim)
+        values = self.history.note(extent_key(place.path, real.dim(), "size", dim), value)
+        if not (self.is_dynamic and value > 1 and (values or self._is_likely_to_change(real, place, dim))):
             return value
-        if values not in self._sizes:
-            self._sizes[values] = self.recorder.symbols.size(value)
-        return self._sizes[values]
+        # Sizes that have always been equal share a symbol, until that has cost a compilation.
+        key = values if values and self.history.boldness is Boldness.NONE else (place.expression, dim)
+        if key not in self._sizes:
+            self._sizes[key] = self.recorder.symbols.size(value)
+            self.world.paths[self._sizes[key].node.expr] = f"{place.path}.size({dim})"
+        return self._sizes[key]
+
+    def _is_likely_to_change(self, real: Tensor, place: Place, dim: int) -> bool:
+        if id(real) in self.world.varying:
+            return dim in self.world.varying[id(real)]
+        boldness = [Boldness.NONE, self.history.boldness, Boldness.ALL][place.origin]
+        if dim == 0 or not (real.is_floating_point() or real.is_complex()):
+            return boldness >= Boldness.COUNTS
+        return boldness is Boldness.ALL and real.size(dim) > _SHORT
 
     def _strides(self, real: Tensor, shape: tuple[Any, ...], key: tuple[str, int]) -> tuple[Any, ...]:
         """Where a dimension steps over all of another, its stride is a product. Any other stride is its own number."""
@@ -189,14 +208,12 @@ class Inputs:
     # ---- shared memory
 
     def _view_of_storage(self, real: Tensor, place: Place, meta: Meta, group: set[str]) -> Tensor:
-        source, variable = self.watch.source, place.expression
+        guards, variable = self.guards, place.expression
         whole = next((whole for other, _, _, whole in self.views if other.path in group), None)
         if whole is None:
             with private.on_real_tensors():
                 memory = _whole_storage(real)
-            inner = Place(
-                f"the memory of {place.path}", source.variable(f"{source.constant(_whole_storage)}({variable})")
-            )
+            inner = guards.let(Place(f"the memory of {place.path}", f"{guards.constant(_whole_storage)}({variable})"))
             whole = self._add(inner, memory, self._meta(memory, inner))
             self.recorder.whole_storages.add(whole.entry.storage)
         assert whole.real is not None
@@ -205,14 +222,16 @@ class Inputs:
                 f"{place.path} overlaps {whole.place.path}, which is written to, but is not a plain view of it",
                 "Clone one of them before the call.",
             )
-        self.watch.expect(f"{source.constant(_is_view_of)}({variable}, {whole.place.expression})")
+        is_view = f"{guards.constant(_is_view_of)}({variable}, {whole.place.expression})"
+        guards.expect(is_view, f"{place.path} no longer shares {whole.place.path}")
+        position = place.inner(".storage_offset()", f"{variable}.storage_offset()")
         offset: Any = real.storage_offset()
         if self.history.note((place.path, "offset"), offset) and self.is_dynamic:
             offset = self.recorder.symbols.number(offset)
             torch._check(offset >= 0)
-            source.lines.append(f"{offset.node.expr} = {variable}.storage_offset()")
+            guards.let(position, str(offset.node.expr))
         else:
-            self.watch.expect(f"{variable}.storage_offset() == {offset}")
+            guards.expect_value(f"{{}} == {offset}", position, offset)
         with torch.enable_grad():
             view = whole.entry.tensor.as_strided(meta.shape, meta.strides, offset)
         self.views.append((place, real, view, whole))
@@ -220,34 +239,20 @@ class Inputs:
 
     # ---- `.grad`
 
-    def expose_gradient(self, tensor: Tensor) -> None:
-        item = next((item for item in self.lifted if item.entry.tensor is tensor), None)
-        if item is None or item.gradient is not ... or item.real is None:
-            return
-        with private.without_torch_function():
-            if not item.real.is_leaf:
-                raise self.recorder.refusal(
-                    f"this needs the gradient of {item.place.path}, whose history lies outside the compiled function",
-                    "Call backward() outside, on what the function returns.",
-                )
-            gradient = item.real.grad
-            self.watch.expect(f"{item.place.expression}.is_leaf")
-            self.watch.visit(gradient, Place(f"{item.place.path}.grad", f"{item.place.expression}.grad"))
-            item.gradient = tensor.grad = None if gradient is None else self.lift(gradient)
-
-    def expose_all_gradients(self) -> None:
-        for item in list(self.lifted):
-            if item.required_grad:
-                self.expose_gradient(item.entry.tensor)
+    def expose_gradient(self, item: Lifted) -> None:
+        if item.gradient is ... and item.real is not None:
+            with private.without_torch_function():
+                place = item.place.inner(".grad", f"{item.place.expression}.grad")
+                item.gradient = item.entry.tensor.grad = self.world.read(item.real.grad, place)
 
     # ---- guards
 
-    def guards(self) -> Iterator[str]:
-        """The lines that check the tensors and give the size symbols their values. Call it outside the trace."""
-        constant, printer = self.watch.source.constant, Printer(self.recorder.symbols)
-        for place, real in self.watch.tensors.values():
-            if id(real) not in self._traced:
-                yield f"if type({place.expression}) is not {constant(type(real))}: return MISS"
+    def guard(self, graph: Graph | None) -> None:
+        """Checks the tensors, and gives the size symbols their values. Call it outside the trace."""
+        guards, constant, printer = self.guards, self.guards.constant, Printer(self.recorder.symbols)
+        for shadow in self.world.shadows.values():
+            if isinstance(shadow.object, Tensor) and id(shadow.object) not in self._traced:
+                guards.expect_value(f"type({{}}) is {constant(type(shadow.object))}", shadow.place, shadow.object)
         if not self._checks:
             return
 
@@ -260,36 +265,76 @@ class Inputs:
             dynamic_dims_strides=[known(meta.strides) for _, _, meta in self._checks],
         )
         tensors = ", ".join(place.expression for place, _, _ in self._checks)
-        yield f"if not {constant(guard.check)}({tensors}): return MISS"
+        expected = [(place, _facts(real, known(meta.shape), known(meta.strides))) for place, real, meta in self._checks]
+        guards.expect(f"{constant(guard.check)}({tensors})", functools.partial(_difference, expected))
         bound: set[Any] = set()
-        comparisons: list[str] = []
+        comparisons = []
         for place, _, meta in self._checks:
-            for field, extents in ((".shape", meta.shape), (".stride()", meta.strides)):
+            for field, name, extents in ((".shape", "size", meta.shape), (".stride()", "stride", meta.strides)):
                 symbolic = [(dim, item) for dim, item in enumerate(extents) if isinstance(item, SYMBOLIC)]
-                if symbolic:
-                    yield f"extents = {place.expression}{field}"
+                found = symbolic and guards.let(place.inner(field, place.expression + field)).expression
                 for dim, extent in symbolic:
-                    symbol = extent.node._expr
-                    name = str(symbol) if symbol.is_Symbol and symbol not in bound else f"extent{len(comparisons)}"
-                    yield f"{name} = extents[{dim}]"
-                    if name != str(symbol):
-                        comparisons.append(f"if {name} != {printer.doprint(symbol)}: return MISS")
-                    bound.add(symbol)
-        yield from comparisons
+                    at, symbol = place.inner(f".{name}({dim})", f"{found}[{dim}]"), extent.node._expr
+                    if symbol.is_Symbol and symbol not in bound:
+                        bound.add(symbol)
+                        guards.let(at, str(symbol))
+                    else:
+                        comparisons.append((at, symbol))
+        for at, size in comparisons:
+            guards.expect(
+                f"{at.expression} == {printer.doprint(size)}", f"the size {at.path} is no longer {self.spelled(size)}"
+            )
+        for item in self.lifted if graph is not None else ():
+            meta, variable = item.entry.value.meta, item.place.expression
+            if graph.uses(item.entry.value) and not self.is_transformed and all(size != 0 for size in meta.shape):  # type: ignore[union-attr]
+                span = printer.number(1 + sum((a - 1) * b for a, b in zip(meta.shape, meta.strides, strict=True)))
+                needed = f"({variable}.storage_offset() + {span}) * {meta.dtype.itemsize}"
+                guards.expect(
+                    f"{variable}.untyped_storage().nbytes() >= {needed}", f"{item.place.path} lost its memory"
+                )
+
+    def spelled(self, expression: Any) -> str:
+        """A size or a condition, as the user would write it."""
+        return Printer(self.recorder.symbols, lambda symbol: self.world.paths.get(symbol, "a stride")).doprint(
+            expression
+        )
 
 
-def _overrides_ops(kind: type) -> bool:
-    return any(
-        "__torch_dispatch__" in vars(base) or "__torch_function__" in vars(base)
-        for base in kind.__mro__
-        if base not in torch.nn.Parameter.__mro__
-    )
+def _facts(real: Tensor, shape: Any, strides: Any) -> dict[str, Any]:
+    facts = {name: getattr(real, name) for name in ("dtype", "device", "layout", "requires_grad")}
+    return {"class": type(real).__name__, **facts, "size": shape, "stride": strides}
+
+
+def _difference(expected: list[tuple[Place, dict[str, Any]]], evaluate: Callable[[str], Any]) -> str:
+    """Why the guard on the tensors has failed. Sizes that are symbols are None, and match any."""
+    for place, facts in expected:
+        if not isinstance(real := evaluate(place.expression), Tensor):
+            return f"{place.path} is no longer a tensor"
+        for name, now in _facts(real, list(real.shape), real.layout == torch.strided and list(real.stride())).items():
+            before = facts[name]
+            if isinstance(before, list) and len(before) == len(now):
+                before = [new if old is None else old for old, new in zip(before, now, strict=True)]
+            if before != now:
+                return f"the {name} of {place.path} changed from {before} to {now}"
+    return "two tensors are now one, or one is of another kind, as in inference mode"
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    if not tensor.numel() or tensor.is_meta or is_lazy_view(tensor):
+        return False
+    return tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span(tensor)) * tensor.itemsize
+
+
+def is_lazy_view(tensor: Tensor) -> bool:
+    """Whether the memory holds other values than the tensor does."""
+    return tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor)
 
 
 def _resolved(tensor: Tensor) -> Tensor:
-    """The same values at the same strides, without a lazy conjugation or negation."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    flat = tensor.as_strided((span if tensor.numel() else 0,), (1,))
+    """The same values at the same strides, in memory."""
+    if private.is_zero_tensor(tensor):
+        return tensor.new_zeros(span(tensor)).as_strided(tensor.shape, tensor.stride())
+    flat = tensor.as_strided((span(tensor) if tensor.numel() else 0,), (1,))
     return flat.resolve_conj().resolve_neg().as_strided(tensor.shape, tensor.stride())
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kcompile.errors import CompileError
 from kcompile.python import paths
-from kcompile.python.collecting import Appender, Collected
+from kcompile.python.collecting import Appender, Collected, private_lists
+from kcompile.python.frames import Frame
 from kcompile.python.session import session
 from kcompile.python.state import ABSENT, Slot, Unmergeable, combine, transform
 from kcompile.trace import blocks, draws, regions
@@ -41,12 +43,17 @@ class _Carried:
 class Roll:
     """One attempt to make a loop. `step(index)` runs the body and gives the condition for going on."""
 
-    def __init__(
-        self, step: Callable[[Any], Any], limit: Any, functions: Sequence[Any], lists: Sequence[Any] = ()
-    ) -> None:
-        """`lists` are the cells of lists that the steps may append to."""
-        self.step, self.limit, self.lists, self.recorder = step, limit, lists, active()
-        self.before = paths.snapshot(*functions)
+    def __init__(self, step: Callable[[Any], Any], limit: Any, frame: Frame, start: int) -> None:
+        """The frame is parked. Each step begins at the position `start`, which the frame goes on from if none runs."""
+        self.step, self.limit, self.frame, self.start, self.recorder = step, limit, frame, start, active()
+        names = private_lists(frame) if limit is not None else []
+        self.before = paths.snapshot(frame)
+        variables = [slot for slot in self.before.slots() if slot.variable in names]
+        self.lists = [
+            slot for slot in variables if type(self.before.before(slot)) is list
+        ]  # a step may append to these
+        self.waited_before = list(paths.waiting(frame))
+        self.ends = set(self.waited_before)  # where a step may leave the loop to
         self.templates: dict[Slot, Any] = {}  # each changed slot's value, with `_Carried` for what varies
         self.dropped: dict[Slot, Unmergeable] = {}
         self.carried: list[_Carried] = []
@@ -57,8 +64,6 @@ class Roll:
         self.is_settled = False
 
     def run(self, condition: Any) -> None:
-        if self.before.iterators:
-            raise self.recorder.refusal("a loop on tensor values uses an iterator made outside it")
         for _ in range(_PASSES):
             scope, index, again = self._pass()
             if self.is_settled:
@@ -75,7 +80,8 @@ class Roll:
             try:
                 self._enter()
                 again = self.step(index)
-            except NameError as error:
+                self.ends |= paths.waiting(self.frame).keys()
+            except CompileError as error:
                 self._explain(error)
                 raise
             finally:
@@ -90,8 +96,9 @@ class Roll:
                 if holder.target and isinstance(last := holder.target[-1], Tensor):
                     self.latest[slot] = _Carried(last, _type_of(last))
             for slot in self.templates | changes:
-                if slot not in self.collected and slot.holder not in resized:
-                    after = changes[slot] if slot in changes else self.before.before(slot)
+                is_read = paths.is_read(slot, self.frame, [self.start, *self.ends])
+                if is_read and slot not in self.collected and slot.holder not in resized:
+                    after = changes[slot] if slot in changes else self._initial(slot)
                     self._leave(slot, transform(after, scope.outer_of, paths.opens), scope, index)
             for slot in self.collected if self.is_settled else ():
                 self.collected[slot] = self._collect(slot, changes[slot], scope, index)
@@ -104,10 +111,14 @@ class Roll:
         )
 
     def _slot_of_list(self, target: Any) -> Slot:
-        cell = next((cell for cell in self.lists if cell.cell_contents is target), None)
-        if cell is None:
+        slot = next((slot for slot in self.lists if self.before.before(slot) is target), None)
+        if slot is None:
             raise self._changes_length()
-        return self.before.slot_of(cell)
+        return slot
+
+    def _initial(self, slot: Slot) -> Any:
+        value = self.before.before(slot)
+        return False if value is ABSENT and paths.is_flag(slot) else value
 
     def _collect(self, slot: Slot, appender: Any, scope: Scope, index: Any) -> _Carried:
         """A carried tensor with a row for each step."""
@@ -140,8 +151,8 @@ class Roll:
             if paths.is_flag(slot):
                 value = False  # or the step would not run
             paths.assign(slot, ABSENT if self.before.before(slot) is ABSENT else value)
-        for slot in self.dropped:
-            paths.assign(slot, ABSENT)
+        for slot, reason in self.dropped.items():
+            paths.give_up_on(slot, reason)
         for slot in self.collected:
             paths.assign(slot, Appender(self._open(self.latest.get(slot))))
 
@@ -163,7 +174,8 @@ class Roll:
     def _leave(self, slot: Slot, after: Any, scope: Scope, index: Any) -> None:
         if slot in self.dropped:
             return
-        template = self.templates.get(slot, self.before.before(slot))
+        template = self.templates.get(slot, self._initial(slot))
+        after = False if after is ABSENT and paths.is_flag(slot) else after
 
         def carry(old: Any, new: Any) -> Any:
             if isinstance(new, Tensor):
@@ -182,7 +194,7 @@ class Roll:
         except Unmergeable as reason:
             self.templates.pop(slot, None)
             self.dropped[slot], self.is_settled = reason, False
-            if slot.variable in (None, paths.RESULT):
+            if not (slot.variable or "").isidentifier():
                 paths.give_up_on(slot, reason)
 
     def _carry(self, old: Any, new: Any) -> _Carried:
@@ -205,9 +217,9 @@ class Roll:
         carried.exit = self.recorder.adopt(new) if isinstance(new, Tensor) else new
         return carried
 
-    def _explain(self, error: NameError) -> None:
+    def _explain(self, error: CompileError) -> None:
         for slot, reason in self.dropped.items():
-            if slot.variable == session().variable_in(error):
+            if error is session().unbound.get(slot.variable):
                 raise self.recorder.refusal(
                     f"{slot} is {reason}",
                     "The number of steps depends on tensor values, so it must keep one type, dtype and shape.",
@@ -247,13 +259,17 @@ class Roll:
         for slot, template in self.templates.items():
             value = transform(template, lambda x: results[x] if isinstance(x, _Carried) else x, paths.opens)
             paths.assign(slot, value)
-            if not always_runs and slot.variable != paths.RESULT and self.before.before(slot) is ABSENT:
+            is_named = (slot.variable or "").isidentifier()
+            if not always_runs and is_named and self._initial(slot) is ABSENT and self._is_read_without_a_step(slot):
                 self._require_a_step(slot, value, steps)
         for slot, rows in self.collected.items():
             taken = results[rows] if condition is True and again is True else results[rows].narrow(0, 0, steps)
             paths.assign(slot, Collected(self.before.before(slot), taken, slot in self.of_numbers))
         for slot, reason in self.dropped.items():
             paths.give_up_on(slot, reason)
+
+    def _is_read_without_a_step(self, slot: Slot) -> bool:
+        return paths.is_read(slot, self.frame, [self.start, *self.waited_before])
 
     def _copies_of_numbers(self, scope: Scope, conditions: list[Tensor]) -> dict[_Carried, _Carried]:
         """Under vmap samples stop at different steps. A number is the same for all that go on, but not afterwards."""

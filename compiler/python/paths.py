@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kcompile.python.bytecode import RESULT
+from kcompile.python.frames import Frame
 from kcompile.python.session import session
-from kcompile.python.state import ABSENT, Slot, Snapshot, Unmergeable
+from kcompile.python.state import ABSENT, Slot, Snapshot, Unmergeable, Variables, items_of
 from kcompile.trace import private
 from kcompile.trace.graph import Meta, same_extents
 from kcompile.trace.recorder import NeedsWholeTensors, active
@@ -19,18 +21,17 @@ from kcompile.trace.storages import Input, Scope, Storage
 from kcompile.trace.symbols import NUMBERS, is_unbacked, kind_of, symbols_in
 from kcompile.trace.user_code import is_opaque
 
-# Variables that the rewriter adds. No user can spell them.
-RESULT, RETURNED, BROKE, SKIPPED = ".result", ".returned", ".broke", ".skipped"
-FLAGS = (RETURNED, BROKE, SKIPPED)
+# While some paths through a frame wait for others, these variables say where each is, and hold the stack.
+AT, STACK = ".at", ".stack"
 
 
 def is_flag(slot: Slot) -> bool:
-    return (slot.variable or "").startswith(FLAGS)
+    return (slot.variable or "").startswith(AT)
 
 
 def truth(value: Any) -> Any:
     """A bool where the value is known. Otherwise a condition: a symbolic bool, or a 0-dim bool tensor."""
-    if value is True or value is False or session() is None:
+    if value is True or value is False:
         return bool(value)
     if isinstance(value, Tensor):
         value = active().adopt(value)
@@ -54,13 +55,30 @@ def negated(condition: Any) -> Any:
     return ~condition if isinstance(condition, Tensor) else torch.sym_not(condition)
 
 
-def snapshot(*functions: Any) -> Snapshot:
-    return Snapshot(functions, session().watch.holders)
+def snapshot(frame: Frame) -> Snapshot:
+    return Snapshot(frame, session().world.written, session().world.is_outer)
 
 
 def opens(container: Any) -> bool:
     """Whether a container may be rebuilt. One that outlives the call keeps its identity."""
-    return isinstance(container, tuple) or not (session().watch.knows(container) or is_opaque(container))
+    return isinstance(container, tuple) or not (session().world.is_outer(container) or is_opaque(container))
+
+
+def waiting(frame: Frame) -> dict[int, Any]:
+    """Where the frame's paths are waiting, each with the condition that it is the one taken."""
+    flags = {name: flag for name, flag in frame.locals.items() if name.startswith(AT) and flag is not False}
+    return {int(name.removeprefix(AT)): flag for name, flag in flags.items()}
+
+
+def is_read(slot: Slot, frame: Frame, positions: Iterable[int]) -> bool:
+    """Whether the code from one of these positions on may read a slot."""
+    instructions = [frame.layout.instructions[pc] for pc in positions]
+    if type(slot.holder) is not Variables:
+        is_own_cell = slot.variable in frame.layout.cells and frame.locals.get(slot.variable) is slot.holder.target
+        return not is_own_cell or any(item.op != "return" for item in instructions)
+    if slot.key.startswith(STACK):
+        return any(int(slot.key.removeprefix(STACK)) < frame.parked[item.pc][0] for item in instructions)
+    return is_flag(slot) or any(slot.key in item.live for item in instructions)
 
 
 def as_tensor(number: Any, like: Meta) -> Tensor:
@@ -84,7 +102,7 @@ def describe(value: Any) -> str:
         meta = value if isinstance(value, Meta) else Meta.of(value)
         return f"a tensor of {str(meta.dtype).removeprefix('torch.')} and shape {list(meta.shape)}"
     if isinstance(value, (list, tuple)):
-        return f"a {type(value).__name__} of {len(value)}"
+        return f"a {type(value).__name__} of {len(items_of(value))}"
     if isinstance(value, NUMBERS):
         return "a number"
     return "unassigned" if value is ABSENT else "None" if value is None else f"a {type(value).__name__}"
@@ -171,12 +189,13 @@ def assign(slot: Slot, value: Any) -> None:
 
 def give_up_on(slot: Slot, reason: Unmergeable) -> None:
     """Unbinds a variable that has no one form. Often nothing reads it; if something does, the reason is shown."""
-    subject = "the result" if slot.variable == RESULT else str(slot)
+    is_named = (slot.variable or "").isidentifier()
+    subject = "the result" if slot.variable == RESULT else "this value" if slot.variable and not is_named else str(slot)
     refusal = active().refusal(
         f"{subject} is {reason}",
         "Which path runs depends on tensor values, so all paths must give it one type, dtype and number of dimensions.",
     )
-    if slot.variable in (None, RESULT):
+    if not is_named:
         raise refusal
     session().unbound.setdefault(slot.variable, refusal)
     assign(slot, ABSENT)

@@ -1,25 +1,22 @@
-"""The state of one attempt at tracing a call, as the hooks in rewritten code see it."""
+"""The state of one attempt at tracing, and the signals that end it early."""
 
 from __future__ import annotations
 
-import re
+import enum
 import threading
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import torch
 
 from kcompile.errors import CompileError, Line
-from kcompile.python.forks import Undecided
+from kcompile.python.frames import Frame, Machine, machine
+from kcompile.python.inputs import Inputs
+from kcompile.python.world import World
 from kcompile.trace import private
-from kcompile.trace.generated import Place
 from kcompile.trace.recorder import Recorder
-from kcompile.trace.user_code import line_of, unobserved
-
-if TYPE_CHECKING:
-    from kcompile.python.inputs import Inputs
-    from kcompile.python.watch import Watch
 
 # What torch raises when Python asks for a value that a trace does not have.
 UNTRACEABLE = (
@@ -32,43 +29,109 @@ UNTRACEABLE = (
 _local = threading.local()
 
 
+class Why(enum.Enum):
+    """Why a trace stops at a call, and another takes over after it."""
+
+    VALUE = "the rest needs a number or a size from data, so the call is traced with the rest"
+    TEST = "the arms of a branch cannot be merged, so the rest is traced for each outcome"
+    EXACT = "only a real call does what eager does, as with a hook"
+    ASKED = "the function is marked so, or is an op that cannot be traced; `strict=True` refuses it"
+    FALLBACK = "it cannot be compiled, and `fallback=True`"
+
+
+@dataclass(frozen=True)
+class Region:
+    """A call that runs in eager. `sites` counts off the calls in progress: the last is this one, inside the others."""
+
+    why: Why
+    name: str
+    line: Line | None
+    sites: tuple[int, ...]
+    reason: str = ""  # if the user should be warned
+    refusal: BaseException | None = None  # for when there is no data to run it on
+
+    def widened(self, reason: str = "it cannot be left and taken up again where it stands") -> Region:
+        """The call around this one."""
+        why = Why.EXACT if self.why in (Why.VALUE, Why.TEST) else self.why
+        is_whole = len(self.sites) == 2
+        said = self.reason or (f"{self.name} needs eager, and {reason}" if is_whole else "")
+        return replace(self, why=why, sites=self.sites[:-1], reason=said)
+
+
+class Interrupt(BaseException):
+    """Asks for a region. It is no `Exception`, so that nothing on its way out takes it for an error."""
+
+    def __init__(self, region: Region, is_clean: bool = False) -> None:
+        """It is clean if the call has not done anything yet."""
+        self.region, self.is_clean = region, is_clean
+
+
+class Stop(BaseException):
+    """The trace has come to its region, which is a call: a function, its arguments and its keywords."""
+
+    def __init__(self, region: Region, frames: list[Frame], call: tuple[Any, tuple[Any, ...], dict[str, Any]]) -> None:
+        self.region, self.frames, self.call = region, frames, call
+
+
 class Escape(BaseException):
-    """Carries its cause, a refusal of ours, past the user's `except Exception`."""
+    """Carries its cause past the user's handlers: a refusal of ours, or an error on a path that may not run."""
+
+
+@dataclass
+class Tail:
+    """What a rule gives to have another call made in its place."""
+
+    function: Any
+    args: Sequence[Any] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def session() -> Any:
-    """The `Session` of this thread, or None: rewritten code may also be run by another thread, or after a trace."""
+    """The `Session` of this thread, or None."""
     return getattr(_local, "session", None)
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Traces a call to its end. No region can start inside it: the call around it would become the region."""
+    return machine().call(function, *args, **kwargs)
 
 
 class Session:
     def __init__(
-        self, recorder: Recorder, watch: Watch, inputs: Inputs, may_roll: bool, forks: Set[Any], path: Sequence[bool]
+        self,
+        recorder: Recorder,
+        world: World,
+        inputs: Inputs,
+        may_roll: bool = True,
+        may_stack: bool = True,
+        forks: Set[Any] = frozenset(),
+        path: Sequence[bool] = (),
     ) -> None:
-        """The tests on data at the lines in `forks` come out as `path` says."""
-        self.recorder, self.watch, self.inputs, self.may_roll = recorder, watch, inputs, may_roll
-        self._forks, self._path = forks, iter(path)
+        """The trace stops at a test on data on one of the lines in `forks`, unless `path` says how it comes out."""
+        self.recorder, self.world, self.inputs, self.may_roll = recorder, world, inputs, may_roll
+        self.may_stack, self.forks, self.path = may_stack, forks, iter(path)
+        self.sites: list[int] = []
+        self.constructions: dict[int, str] = {}  # the sites that make a module or a parameter
         self.tests: set[Line | None] = set()  # the lines of all tests on data
         self.wanted_forks: set[Line | None] = set()  # those that an error has passed through
         self.assumed_at: set[Line | None] = set()  # those where a fork would be more exact
         self.aliasing_at: set[Line | None] = set()  # those whose results may share memory with other tensors
-        self._is_inference = torch.is_inference_mode_enabled()
-        self.generator_states: dict[int, torch.Tensor] = {}
-        self.draws_from_outside = False  # from a `torch.Generator` that outlives the call
-        self.has_rolled = False
+        self.is_inference = torch.is_inference_mode_enabled()
+        self.is_resumed = self.has_rolled = self.has_tried = False
         self.unrolled_because: BaseException | None = None
+        self.raised: BaseException | None = None  # by the latest `raise` or `assert`
         self.unbound: dict[str, CompileError] = {}  # variables that could not be merged, and why
         self.deferred: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self.entered: list[Any] = []  # context managers of libraries, which have changed real state
+        self.callbacks: dict[int, tuple[Any, Any]] = {}  # by id, what a library was given in place of a function
+        self.kinds: dict[int, tuple[Any, type]] = {}  # by id, tensors that are of a subclass
+        self.attributes: dict[int, tuple[Any, dict[str, Any]]] = {}  # by id, what the program has set on its tensors
+        self.stacked: dict[Any, tuple[Any, Any]] = {}  # lists of tensors, each with the stack that a loop has run over
         # By a tensor's id: the tensor, and the others that it is, each on a condition. A branch can hand one on.
         self.identities: dict[int, tuple[Any, list[tuple[Any, Any]]]] = {}
-        self.decide: Callable[[Any], bool] | None = None  # answers a test on data that no hook saw
-        self.met_bare_test = False
-        self.try_depth = 0
-        self.is_testing = False
-        self.is_wording_an_error = False
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         outer, _local.session = session(), self
         try:
             yield
@@ -76,82 +139,31 @@ class Session:
             _local.session = outer
 
     @contextmanager
-    def testing(self) -> Iterator[None]:
-        """Merged bools stay tensors here, which `vmap` can batch."""
-        before, self.is_testing = self.is_testing, True
+    def outside(self) -> Iterator[None]:
+        """Python and torch run as they would without a trace."""
+        _local.session = None
         try:
-            yield
+            with private.on_real_tensors(), private.without_transforms(), self.recorder.suspended():
+                with Machine().running():
+                    yield
         finally:
-            self.is_testing = before
+            _local.session = self
 
-    def decided(self, condition: Any) -> Any:
-        """A bool if the trace forks at this line, and otherwise the condition."""
-        recorder = self.recorder
-        self.tests.add(line := recorder.line())
-        if line not in self._forks or recorder.scope is not recorder.root or private.transforms_active():
-            return condition
-        if (decision := next(self._path, None)) is None:
-            raise Undecided(condition.item() if isinstance(condition, torch.Tensor) else condition)
-        return decision
-
-    @contextmanager
-    def forking_on_error(self) -> Iterator[None]:
-        line = self.recorder.line()
-        try:
-            yield
-        except (Exception, Escape):
-            self.wanted_forks.add(line)
-            raise
-
-    def observe(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What a function gives outside any trace. The guard calls it too, and checks the result."""
-        with unobserved(), private.on_real_tensors(), private.without_transforms(), self.recorder.suspended():
-            _local.session = None
-            try:
-                value = function(*args, **kwargs)
-            finally:
-                _local.session = self
-        call = "{}(*{}, **{})".format(*map(self.watch.source.constant, (function, args, kwargs)))
-        with unobserved(), private.without_torch_function():
-            self.watch.visit(value, Place(f"{function.__name__}({', '.join(map(repr, args))})", call))
-        return value
-
-    def was_in_inference_mode(self) -> bool:
-        """A trace leaves the caller's inference mode."""
-        self.watch.expect(f"torch.is_inference_mode_enabled() is {self._is_inference}")
-        return self._is_inference or torch.is_inference_mode_enabled()
+    def eagerly(self, name: str, why: Why = Why.EXACT, is_clean: bool = True) -> NoReturn:
+        """Makes the call in progress a region."""
+        raise Interrupt(Region(why, name, self.recorder.line(), tuple(self.sites)), is_clean)
 
     def origins(self, tensor: Any) -> list[tuple[Any, Any]]:
         """The conditions on which a tensor is another, and that other; itself among them."""
         others = self.identities.get(id(tensor), (tensor, []))[1]
         return [(True, tensor), *((a & b, origin) for a, other in others for b, origin in self.origins(other))]
 
-    def worded(self, make: Callable[[], Any]) -> Any:
-        """An exception, whose message may show tensors."""
-        before, self.is_wording_an_error = self.is_wording_an_error, True
-        try:
-            return make()
-        finally:
-            self.is_wording_an_error = before
-
-    def raise_unless(self, condition: Any, error: BaseException) -> None:
-        with self.recorder.at(line_of(error)):
-            if self.try_depth:
-                raise self.recorder.refusal(
-                    "this error depends on tensor values, and a compiled `try` could not catch it",
-                    "Test the condition with `if`, or put the `try` around the call of the compiled function.",
-                )
-            self.recorder.require(condition, type(error), str(error))
-
     def defer(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Makes a call at the end of every run, with that run's values."""
+        if self.world.on_access:
+            self.world.on_access()
         if self.recorder.scope is not self.recorder.root:
             raise self.recorder.refusal(
                 f"{function.__name__} cannot run inside a branch or loop on tensor values", "Move it after it."
             )
-        self.deferred.append((function, self.recorder.frozen(args), kwargs))
-
-    @staticmethod
-    def variable_in(error: NameError) -> str | None:
-        found = re.search(r"variable '([^']+)'", str(error))
-        return found and found[1]
+        self.deferred.append((function, args, kwargs))

@@ -1,186 +1,188 @@
-"""One compilation of a function as one flat Python function: its guards, its program, and its results."""
+"""The variants of a compiled function: choosing one, compiling another, and saying why that was needed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kcompile.api import Compiled
-from kcompile.errors import CompileError, message
+from kcompile import limits
+from kcompile.errors import CompileError, Line, RecompileWarning, message
 from kcompile.options import Options
-from kcompile.python.capture import Captured, capture
-from kcompile.python.forks import KNOWN, Fork, Read, knowing
-from kcompile.python.history import History, number_key
-from kcompile.python.inputs import Lifted
-from kcompile.specs import Spec
+from kcompile.python import modes
+from kcompile.python.capture import Captured, Request, capture, name_of
+from kcompile.python.eager_regions import Pending
+from kcompile.python.entries import Entry, entry_of
+from kcompile.python.frames import resume
+from kcompile.python.guards import Guards, Miss
+from kcompile.python.history import History
+from kcompile.python.session import Region, call, session
 from kcompile.trace import private
 from kcompile.trace.devices import Target
-from kcompile.trace.executables import Executable
-from kcompile.trace.generated import tuple_of
-from kcompile.trace.graph import leaves
 from kcompile.trace.intercept import LOCK
-from kcompile.trace.overlap import overlapping, overlaps_itself
 from kcompile.trace.recorder import current
-from kcompile.trace.stages import Stage
-from kcompile.trace.symbols import Printer
 
-__all__ = ["LOCK", "compile_variant", "executables_of", "is_being_traced"]
+__all__ = ["LOCK", "Record"]
 
-Function = Callable[..., Any]
-
-
-def is_being_traced() -> bool:
-    return current() is not None
+_MISS = object()
+_WARNING_AT = 5  # compilations
+_RACES = 3  # times that a new variant may miss its own call, because another thread has changed what it read
+_OPTION = "With fallback=True, the smallest call that cannot be compiled runs in eager."
 
 
-def compile_variant(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
-    """A function of `(args, kwargs, MISS)`. It returns `MISS`, having done nothing, unless the guards hold."""
-    if private.forward_ad_level() >= 0:
-        raise CompileError(message("forward-mode differentiation cannot pass through a compiled function"))
-    tree = capture(compiled.__wrapped__, args, kwargs, compiled.history, Target(compiled.options))
-    return _variant(tree, compiled, len(kwargs.get(KNOWN, ())))
+class Record:
+    """All that has been compiled for one function: its first segment, and those that follow its eager regions."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, history: History, variants: list[Entry]) -> None:
+        self.name, self.options = name_of(function), options
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self.line = code and Line(code.co_filename, code.co_firstlineno)
+        self.reasons: list[str] = []  # for each call that had to compile
+        self.is_counted = False  # whether the call in progress is among them
+        self._first = _Segment(self, function, history, variants)
+        self._later: dict[Any, _Segment] = {}
+        self._warned: set[Any] = set()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that no variant has taken."""
+        function = self._first.function
+        if current() is not None:
+            return call(function, *args, **kwargs) if session() else function(*args, **kwargs)
+        if self._is_observed():
+            return function(*args, **kwargs)
+        try:
+            return self._first.run(args, kwargs)
+        finally:
+            self.is_counted = False
+
+    def _is_observed(self) -> bool:
+        """A mode, `torch.export` and `torch.jit.trace` have to see each op, so they are given the original."""
+        is_exported = torch.compiler.is_exporting() or private.is_jit_tracing()
+        if not is_exported and (found := private.foreign_modes()):
+            self.warn_once(
+                f"{self.name} runs in eager while a {type(found[-1]).__name__} is on, which has to see each op"
+            )
+            return True
+        return is_exported
+
+    def finish(self, start: modes.Modes, step: Any) -> Any:
+        """Runs the rest of a call. If a segment fails, the modes that earlier ones have changed are put back."""
+        try:
+            while type(step) is Pending:
+                key, args = step.advance(self._warn_of)
+                if key is None or private.function_modes() + private.dispatch_modes() and self._is_observed():
+                    return resume(*args)
+                if key not in self._later:
+                    self._later.setdefault(key, _Segment(self, resume, History(self.options.dynamic), []))
+                try:
+                    step = self._later[key].run(args, {}, step)
+                except BaseException:
+                    modes.restore(start)
+                    raise
+            return step
+        finally:
+            self.is_counted = False
+
+    def count(self, reason: str) -> None:
+        if not self.is_counted:
+            self.reasons.append(reason)
+        if not self.is_counted and len(self.reasons) == _WARNING_AT:
+            details = [f"The latest reason: {reason}", "kcompile.recompilations(f) lists them all."]
+            warnings.warn(
+                message(f"{self.name} has been compiled {_WARNING_AT} times", None, details),
+                RecompileWarning,
+                stacklevel=6,
+            )
+        self.is_counted = True
+
+    def _warn_of(self, region: Region) -> None:
+        self.warn_once(message(f"this runs in eager: {region.reason}", region.line))
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(text, stacklevel=4)
 
 
-def _variant(tree: Captured | Fork | Read, compiled: Compiled, reads: int) -> Function:
-    if isinstance(tree, Captured):
-        return _build(tree)
-    test = _build(tree.test)
-    if isinstance(tree, Fork):
-        then, otherwise = (_variant(arm, compiled, reads) for arm in (tree.then, tree.otherwise))
+class _Segment:
+    def __init__(self, record: Record, function: Callable[..., Any], history: History, variants: list[Entry]) -> None:
+        self.record, self.function, self.history, self.variants = record, function, history, variants
+        self._guards: dict[Entry, Guards] = {}
 
-        def fork(args: tuple[Any, ...], kwargs: dict[str, Any], miss: Any) -> Any:
-            holds = test(args, kwargs, miss)
-            return miss if holds is miss else (then if holds else otherwise)(args, kwargs, miss)
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], pending: Pending | None = None) -> Any:
+        for _ in range(_RACES):
+            known = self.variants.copy()
+            for variant in known:
+                if (result := variant(args, kwargs, _MISS)) is not _MISS:
+                    return result
+            with LOCK:
+                if any(variant not in known for variant in self.variants):  # another thread may have compiled it
+                    continue
+                if len(known) >= limits.VARIANTS and self.record.options.fallback:
+                    self.record.warn_once(
+                        f"{self._too_many(args, kwargs)}\n  Calls that would compile again run in eager."
+                    )
+                    break
+                variant = self._compile(args, kwargs, pending)
+            if (result := variant(args, kwargs, _MISS)) is not _MISS:
+                return result
+        else:
+            details = [miss.text] if (miss := self._miss(args, kwargs)) else []
+            raise CompileError(
+                message("the function's arguments or globals changed while it was being compiled", None, details)
+            )
+        return self.function(*args, **kwargs)
 
-        return fork
-    rest, places = compiled.continuation(), tree.places
-    for path in (f"{KNOWN}[{reads}][1][{position}]" for position in range(len(places))):
-        rest.history.presume(number_key(path, int), path)
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
+        """Why the variant that came nearest does not serve a call."""
+        misses = [self._guards[variant].miss(args, kwargs) for variant in self.variants[:_WARNING_AT]]
+        return max(filter(None, misses), key=lambda miss: miss.progress, default=None)
 
-    def read(args: tuple[Any, ...], kwargs: dict[str, Any], miss: Any) -> Any:
-        numbers = test(args, kwargs, miss)
-        return miss if numbers is miss else rest(*args, **knowing(places, kwargs, numbers))
+    def _located(self, miss: Miss) -> str:
+        return f"{miss.text}, at {line}" if (line := miss.line or self.record.line) else miss.text
 
-    return read
+    def _too_many(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        details = [f"The latest reason: {self._located(miss)}"] if (miss := self._miss(args, kwargs)) else []
+        advice = (
+            "It must be a constant to the compiled function. Pass it in a tensor, or move its use out of the function."
+        )
+        return message(f"{self.record.name} has been compiled {limits.VARIANTS} times", None, [*details, advice])
 
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], pending: Pending | None) -> Entry:
+        record, options = self.record, self.record.options
+        if private.forward_ad_level() >= 0:
+            raise CompileError(message("forward-mode differentiation cannot pass through a compiled function"))
+        if len(self.variants) >= limits.VARIANTS:
+            raise CompileError(self._too_many(args, kwargs))
+        if (miss := self._miss(args, kwargs)) and (miss.is_about_sizes or "size" in miss.text):
+            self.history.note_miss_on_sizes()
+        varying = dict(zip(map(id, pending.values), pending.site.varying, strict=True)) if pending else {}
+        request = Request(record.name, self.function, args, kwargs, self.history, Target(options), varying)
+        try:
+            variant, captured = self._entry(capture(request), pending)
+        except CompileError as error:
+            if not options.fallback and not options.strict and _OPTION not in str(error):
+                error.args = (f"{error}\n  {_OPTION}",)
+            if not options.fallback or options.strict:
+                raise
+            variant, captured = self._entry(capture(request, str(error).partition("\n")[0]), pending)
+        if not captured.raises:  # it holds the one exception
+            if miss or self._guards or pending is None:
+                record.count(
+                    self._located(miss) if miss else "an op failed inside a `try`" if self._guards else "the first call"
+                )
+            self._guards[variant] = captured.inputs.guards
+            self.variants[:] = [variant, *self.variants]
+        return variant
 
-def executables_of(
-    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
-) -> Iterator[Executable]:
-    """The forward programs of a call, each followed by its backward program if it has one."""
-    stands_in = all(
-        item.device is None if isinstance(item, Spec) else getattr(item, "is_cpu", True)
-        for item in leaves((args, kwargs))
-    )
-    pending = [capture(function, args, kwargs, History(), Target(options, stands_in))]
-    is_forked = isinstance(pending[0], Fork)
-    while pending:
-        tree = pending.pop()
-        stage = (tree if isinstance(tree, Captured) else tree.test).stage
-        yield stage.forward
-        if stage.is_differentiable:
-            yield stage.backward(stage.on_tape_mask, (None,) * sum(stage.on_tape_mask))[0]
-        if isinstance(tree, Fork):
-            pending += [tree.otherwise, tree.then]
-        elif isinstance(tree, Read):
-            if is_forked or not all(_is_at_hand(item, stage) for item in tree.test.inputs.lifted):
-                raise tree.refusal
-            numbers = _build(tree.test)(args, kwargs, None)
-            yield from executables_of(function, args, knowing(tree.places, kwargs, numbers), options)
+    def _entry(self, captured: Captured, pending: Pending | None) -> tuple[Entry, Captured]:
+        def on_error() -> None:
+            self.history.catches_errors = True
+            self.variants[:] = [item for item in self.variants if item is not variant]
 
-
-def _is_at_hand(item: Lifted, stage: Stage) -> bool:
-    return item.real is not None and item.real.device == stage.placement.real(item.entry.value.meta.device)
-
-
-def _autocast_state() -> list[Any]:
-    return [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
-
-
-def _build(captured: Captured) -> Function:
-    inputs, source = captured.inputs, captured.inputs.watch.source
-    if any(item.real is None for item in inputs.lifted):
-        raise CompileError(message("a spec has no data to run on", details=["Specs are for emit and explain."]))
-    if not inputs.is_transformed:
-        _ = captured.stage.forward.run  # decompositions can add guards
-    captured.stage.assumed = inputs.recorder.symbols.conditions()
-    tensor_guards = list(inputs.guards())
-    guards = [*_state_guards(captured), *source.lines, *tensor_guards, *_later_guards(captured)]
-    # A lookup that fails, or arithmetic that is out of its domain, also means that this is not the call compiled.
-    checked = ["try:", *(f"    {line}" for line in guards), "except Exception:", "    return MISS"]
-    return source.function("args, kwargs, MISS", [*checked, *_run(captured), *captured.after])
-
-
-def _state_guards(captured: Captured) -> Iterator[str]:
-    constant = captured.inputs.watch.source.constant
-    flags = [torch.is_grad_enabled, torch.get_default_dtype, private.deterministic, private.transforms_active]
-    for read in flags:
-        yield f"if {constant(read)}() is not {constant(read())}: return MISS"
-    optional = ((private.any_autocast, _autocast_state), (private.function_modes, _default_device))
-    for is_on, read in optional:
-        check = f"{constant(read)}() != {constant(read())}" if is_on() else f"{constant(is_on)}()"
-        yield f"if {check}: return MISS"
-    yield f"if {constant(torch.autograd.forward_ad)}._current_level >= 0: return MISS"
-
-
-def _default_device() -> Any:
-    """Within a trace it is None, which no guard expects: a compiled function called there is traced with the rest."""
-    return None if current() else torch.get_default_device()
-
-
-def _later_guards(captured: Captured) -> Iterator[str]:
-    inputs, results = captured.inputs, captured.results
-    constant, symbols = inputs.watch.source.constant, inputs.recorder.symbols
-    for condition in captured.stage.assumed:
-        yield f"if not ({Printer(symbols).doprint(condition)}): return MISS"
-    for item in inputs.lifted if inputs.watch.uses("is_leaf", "grad_fn") else results.written:
-        if item.required_grad and item.real is not None:
-            yield f"if {item.place.expression}.is_leaf is not {item.real.is_leaf}: return MISS"
-    for item in results.written:
-        if item.entry.value.meta.memory_order() is None:
-            yield f"if {constant(overlaps_itself)}({item.place.expression}): return MISS"
-    if results.written and len(inputs.lifted) > 1:
-        written = frozenset(position for position, item in enumerate(inputs.lifted) if item in results.written)
-        tensors = tuple_of(item.place.expression for item in inputs.lifted)
-        yield f"if {constant(overlapping)}({tensors}, {constant(written)}): return MISS"
-
-
-def _run(captured: Captured) -> Iterator[str]:
-    inputs, results, stage = captured.inputs, captured.results, captured.stage
-    constant = inputs.watch.source.constant
-    arguments = []
-    for item in inputs.lifted:
-        if item.entry.leaf.requires_grad and item.entry.leaf.is_leaf and not item.required_grad:
-            yield f"{item.place.expression}.requires_grad_()"
-        is_copied = item in results.copied  # backward may need what it held
-        arguments.append(f"{constant(_copy)}({item.place.expression})" if is_copied else item.place.expression)
-    contexts = [f"{constant(private.without_autocast)}()"] if private.any_autocast() else []
-    if captured.is_test and any(node.is_random for node in stage.forward.graph.nodes):
-        gpus = [device for device in [stage.placement.real(stage.placement.device)] if device.type == "cuda"]
-        contexts.append(f"torch.random.fork_rng({constant(gpus)})")  # the path draws the same numbers again
-    if inputs.is_transformed:
-        run = stage.under_transforms
-    elif stage.is_differentiable:
-        run = stage.on_tape
-        contexts += [] if torch.is_grad_enabled() else ["torch.enable_grad()"]
-    else:
-        run = stage.forward.run
-        if torch.is_grad_enabled() and any(item.entry.leaf.requires_grad for item in inputs.lifted):
-            contexts.append("torch.no_grad()")
-    call = f"{constant(run)}({', '.join([*arguments, *map(str, captured.symbols)])})"
-    outputs = [f"o{position}" for position in range(len(results.outputs))]
-    statement = f"{tuple_of(outputs)} = {call}"
-    yield f"with {', '.join(contexts)}: {statement}" if contexts else statement
-    if not stage.is_differentiable and not inputs.is_transformed:
-        # These have a history that ends at a leaf made inside the function.
-        needs_grad = [getattr(item, "requires_grad", False) for item in results.outputs]
-        yield from (f"{name}.requires_grad_()" for name, needs in zip(outputs, needs_grad, strict=True) if needs)
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    with torch.enable_grad():
-        if private.is_transformed(tensor):
-            return tensor.clone()
-        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        finish = None if pending else functools.partial(self.record.finish, modes.current())
+        return (variant := entry_of(captured, finish, on_error)), captured

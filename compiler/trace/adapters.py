@@ -9,16 +9,12 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kcompile.python.paths import truth
-from kcompile.python.rewrite import rewritten
-from kcompile.python.session import session
 from kcompile.trace import broadcasting, derivatives, devices, linalg, private, recurrent, sparse, strides
 from kcompile.trace.graph import leaves, same_extents
 from kcompile.trace.recorder import NeedsWholeStorage, active
@@ -69,11 +65,7 @@ def _addressing(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def _text(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
-    if session() is not None and not session().is_wording_an_error:
-        raise active().refusal(
-            "a tensor's values cannot be put into text while compiling", "Pass it to print() itself."
-        )
-    return "<a tensor>"
+    raise active().refusal("a tensor's values cannot be put into text while compiling", "Pass it to print() itself.")
 
 
 def _from_data(function: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -95,22 +87,6 @@ def _from_data(function: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _equal(function: Any, first: Tensor, second: Tensor) -> Any:
     return same_extents(first.shape, second.shape) and (first == second).all().item()
-
-
-def _gradient(function: Any, tensor: Tensor) -> Any:
-    if session() is not None:
-        session().inputs.expose_gradient(tensor)
-    return function(tensor)
-
-
-def _set_gradient(function: Any, tensor: Tensor, *value: Any) -> None:
-    _gradient(_Tensor.grad.__get__, tensor)
-    function(tensor, *value)
-
-
-def _backward(function: Any, *args: Any, **kwargs: Any) -> None:
-    session().inputs.expose_all_gradients()
-    function(*args, **kwargs)
 
 
 def _is_position(item: Any) -> bool:
@@ -160,37 +136,15 @@ def _shift(function: Any, tensor: Any, amount: Any, **kwargs: Any) -> Tensor:
     return function(tensor, amount, **kwargs)
 
 
-def bare_test(function: Any, value: Any) -> bool:
-    """Python asks for a truth itself, in code that was not rewritten."""
-    tracing = session()
-    if tracing is not None and tracing.decide:
-        return tracing.decide(value)
-    try:
-        return function(value)
-    except private.GuardOnDataDependentSymNode:
-        if tracing is None:
-            raise
-        if isinstance(decision := tracing.decided(truth(value)), bool):
-            return decision
-        tracing.met_bare_test = True
-        tracing.wanted_forks.add(active().line())
-        raise
-
-
 def _squeeze(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """torch takes a size from data not to be 1. Here the trace forks on it, or else the program checks it."""
-    tensor, named = input, list(leaves((args, kwargs))) or range(input.dim())
-    dims = sorted({range(tensor.dim())[dim] for dim in named}, reverse=True) if tensor.dim() else []
-    for dim in dims:
-        size, tracing = tensor.size(dim), session()
-        if tracing is None or not is_unbacked(size) or isinstance(is_one := truth(size == 1), bool):
-            continue
-        if (is_one := tracing.decided(is_one)) is True and function is not Tensor.squeeze_:
-            tensor = tensor.narrow(dim, 0, 1)
-        elif is_one is not False:
-            tracing.assumed_at.add(active().line())
-            active().require(size != 1, RuntimeError, "squeeze cannot drop a size from data here: name the dimension")
-    return function(tensor, *args, **kwargs)
+    """torch takes a size from data not to be 1. Here the trace asks for the size, or else the program checks it."""
+    recorder, named = active(), list(leaves((args, kwargs))) or range(input.dim())
+    for size in filter(is_unbacked, [input.size(dim) for dim in named if input.dim()]):
+        if recorder.scope is recorder.root and not recorder.is_per_sample:
+            bool(size == 1)
+        elif not private.statically_known_true(size != 1):
+            recorder.require(size != 1, RuntimeError, "squeeze cannot drop a size from data here: name the dimension")
+    return function(input, *args, **kwargs)
 
 
 def _tensor_split(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -240,12 +194,6 @@ def _dropout(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return function(input, *args, **kwargs)
 
 
-def _with_branches(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """One of torch's own functions that checks its data with `if`."""
-    twin = FunctionType(rewritten(function) or function.__code__, function.__globals__, argdefs=function.__defaults__)
-    return twin(*args, **kwargs)
-
-
 def _device_type(name: str) -> Callable[..., bool]:
     return lambda function, tensor: devices.shown(tensor.device).type == name
 
@@ -265,10 +213,7 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(
         [Tensor.__lshift__, Tensor.__rshift__, torch.bitwise_left_shift, torch.bitwise_right_shift], _shift
     ),
-    Tensor.__bool__: bare_test,
-    Tensor.__contains__: lambda _, tensor, item: bare_test(Tensor.__bool__, (tensor == item).any()),
     **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
-    F.gaussian_nll_loss: _with_branches,
     F.one_hot: _one_hot,
     **dict.fromkeys([torch._pack_padded_sequence, torch._pad_packed_sequence], _packing),
     **dict.fromkeys([F.dropout, torch.dropout], _dropout),
@@ -279,9 +224,6 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     _Tensor.is_cuda.__get__: _device_type("cuda"),
     _Tensor.is_meta.__get__: _device_type("meta"),
     _Tensor.data.__set__: _set_data,
-    _Tensor.grad.__get__: _gradient,
-    _Tensor.grad.__set__: _set_gradient,
-    _Tensor.grad.__delete__: _set_gradient,
     **dict.fromkeys([getattr(Tensor, name) for name in _MEMORY], _needs_memory),
     **dict.fromkeys([Tensor.as_strided, torch.as_strided, Tensor.storage_offset, torch.as_strided_copy], _addressing),
     **dict.fromkeys([Tensor.as_strided_scatter, torch.as_strided_scatter], _addressing),
@@ -289,5 +231,4 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.tensor, torch.as_tensor, Tensor.new_tensor], _from_data),
     **dict.fromkeys([torch.equal, Tensor.equal], _equal),
     **dict.fromkeys([torch.allclose, Tensor.allclose], lambda _, *a, **k: torch.isclose(*a, **k).all().item()),
-    **dict.fromkeys([Tensor.backward, torch.autograd.backward], _backward),
 }

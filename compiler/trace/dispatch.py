@@ -21,7 +21,6 @@ from kcompile.trace.overlap import check_writable
 from kcompile.trace.recorder import PLAIN_TYPES, Recorder, active
 from kcompile.trace.storages import Alias
 from kcompile.trace.symbols import SYMBOLIC, is_unbacked, settled, symbols_in
-from kcompile.trace.user_code import unobserved
 
 aten = torch.ops.aten
 
@@ -101,7 +100,7 @@ class Dispatch(private.TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind not in PLAIN_TYPES for kind in types):
             return NotImplemented
-        with unobserved(), private.without_torch_function(), self.recorder.at(self.recorder.line()):
+        with private.without_torch_function(), self.recorder.at(self.recorder.line()):
             if func is aten.lift_fresh.default and not isinstance(args[0], private.FakeTensor):
                 return self._constant(args[0])
             self.recorder.note_line()
@@ -200,13 +199,10 @@ class Dispatch(private.TorchDispatchMode):
         node = self.recorder.emit(op, *self._operands(args, kwargs), metas, fresh & produced)
         if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
             self.recorder.scope.effects.append(node)
-        self.recorder.note_integers(node)
         values = iter(node.results)
 
         def owned(item: Any) -> Any:
             value = next(values, None)
-            if self.recorder.known and (known := self.recorder.as_known(value)) is not value:
-                return self.recorder.holding(known) if isinstance(known, Value) else known
             if isinstance(item, Tensor):
                 item = self.recorder.fake(Meta.of(item)) if any(item is operand for operand in operands) else item
                 self.recorder.own(item, value)  # type: ignore[arg-type]

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from kcompile.python.session import session
 from kcompile.trace import private, schemas
 from kcompile.trace.private import OpOverload
+from kcompile.trace.recorder import active
 
 _LIBRARY = torch.library.Library("kcompile_random", "DEF")
 _RANDOM = [torch.Tag.nondeterministic_seeded]
@@ -31,21 +31,17 @@ _draws: weakref.WeakValueDictionary[int, Draw] = weakref.WeakValueDictionary()
 
 def draw_from(generator: torch.Generator) -> Draw:
     """Tracing draws nothing, so a state that differs from the last one seen is the function's doing."""
-    tracing = session()
-    key = private.generator_identity(generator)
-    is_outer = key in map(private.generator_identity, (torch.default_generator, *tracing.watch.generators()))
-    tracing.draws_from_outside |= is_outer
+    recorder, key = active(), private.generator_identity(generator)
+    is_outer = key in recorder.outer_generators or key == private.generator_identity(torch.default_generator)
     with private.on_real_tensors():
-        state, seen = generator.get_state(), tracing.generator_states.get(key)
+        state, seen = generator.get_state(), recorder.generator_states.get(key)
         is_seeded = not is_outer and (seen is None or not torch.equal(state, seen))
-    if is_seeded and tracing.recorder.scope.parent:
-        raise tracing.recorder.refusal(
-            "a generator made by the function is first used in a branch or loop", "Pass it in."
-        )
-    tracing.generator_states[key] = state
+    if is_seeded and recorder.scope.parent:
+        raise recorder.refusal("a generator made by the function is first used in a branch or loop", "Pass it in.")
+    recorder.generator_states[key] = state
     draw = Draw(generator, state if is_seeded else None)
     _draws[id(draw)] = draw
-    tracing.watch.source.constant(draw)  # it lives as long as the variant
+    recorder.kept.append(draw)
     return draw
 
 
@@ -76,6 +72,6 @@ _LIBRARY.impl("manual_seed", _seed, "CompositeExplicitAutograd")
 
 
 def manual_seed(seed: Any) -> torch.Generator:
-    recorder = session().recorder
+    recorder = active()
     recorder.scope.effects.append(recorder.emit(torch.ops.kcompile_random.manual_seed.default, (seed,), {}, []))
     return torch.default_generator

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,12 +11,11 @@ from types import FunctionType
 from typing import Any
 
 import torch
-import torch._functorch.eager_transforms
-import torch._functorch.vmap
 import torch.utils._device
 from torch._C import _functorch
 from torch._C._dynamo.guards import TensorGuards
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.source import ConstantSource
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms
 from torch._ops import OpOverload
@@ -35,9 +35,12 @@ from torch.fx.experimental.symbolic_shapes import (
     guard_or_false,
     statically_known_true,
 )
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
+
+from kcompile.errors import Error
 
 __all__ = [
     "ConstantSource",
@@ -48,6 +51,7 @@ __all__ = [
     "FakeTensorMode",
     "GuardOnDataDependentSymNode",
     "OpOverload",
+    "OptimizedModule",
     "PythonPrinter",
     "ShapeEnv",
     "SymNode",
@@ -60,6 +64,7 @@ __all__ = [
     "no_python_dispatcher",
     "statically_known_true",
     "tensor_of_traced_items",
+    "tree_map_only",
     "without_transforms",
 ]
 
@@ -69,6 +74,8 @@ any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 transforms_active = torch._C._are_functorch_transforms_active
 function_modes = torch._C._len_torch_function_stack
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
 running_backward_node = torch._C._current_autograd_node
 next_backward_node_number = torch.autograd._get_sequence_nr
 replaying_views = torch.autograd._force_original_view_tracking
@@ -76,21 +83,9 @@ bump_versions = torch._C._increment_version
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 is_transformed = _functorch.is_functorch_wrapped_tensor
 
-# These take tensors without consulting a TorchFunctionMode. Each is an owner and an attribute name.
-UNANNOUNCED_ENTRIES: list[tuple[Any, str]] = [
-    (torch._functorch.vmap, "_add_batch_dim"),
-    (torch._functorch.eager_transforms, "_wrap_for_grad"),
-]
-_FAKE_FIELDS = {
-    *FakeTensor.__annotations__,
-    "fake_device",
-    "fake_mode",
-    "constant",
-    "real_tensor",
-    "pytype",
-    "dispatch_keys",
-}
 FAKE_LOG = logging.getLogger(FakeTensor.__module__)
+_DYNAMO = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "")
+FUNCTION_APPLY = getattr(torch.autograd.Function.apply, "__func__", None)  # in C since torch 2.14
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 
 
@@ -106,11 +101,6 @@ def physical(tensor: torch.Tensor) -> torch.Tensor:
     while is_transformed(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
-
-
-def is_fake_attribute(name: str) -> bool:
-    """Whether an entry of a fake tensor's `__dict__` is torch's, and not the program's."""
-    return name.startswith("_") or name in _FAKE_FIELDS
 
 
 def vmap_active() -> bool:
@@ -156,18 +146,69 @@ def input_metadata(edge: Any) -> Any:
     return edge.node._input_metadata[edge.output_nr]
 
 
-def without_dynamo(function: Any) -> Any:
-    """What `torch.compile` was applied to, if it was."""
-    if isinstance(function, torch._dynamo.OptimizedModule):
-        return function._orig_mod
-    is_compiled = type(function) is FunctionType and function.__code__.co_name == "compile_wrapper"
-    return getattr(function, "_torchdynamo_orig_callable", function) if is_compiled else function
+def undecorated(function: FunctionType) -> tuple[Any, bool]:
+    """What `torch.compile` or `torch.compiler.disable` has wrapped, or None; and whether it is the latter."""
+    code, attributes = function.__code__, vars(function)
+    if code.co_filename == torch._compile.__file__ and "__wrapped__" in attributes:
+        return attributes["__wrapped__"], False
+    if not code.co_filename.startswith(_DYNAMO):
+        return None, False
+    inner = attributes.get("_torchdynamo_orig_callable", attributes.get("__wrapped__"))
+    return inner, attributes.get("_torchdynamo_disable", False) and code.co_name != "compile_wrapper"
 
 
-def dynamo_stands_down() -> tuple[Any, str, Any]:
-    """An owner, an attribute and its value. `torch.compiler.set_stance` refuses to run under a compiled caller."""
-    frames = torch._dynamo.eval_frame
-    return frames, "_stance", frames.DynamoStance("force_eager")
+def takes_tensors_unannounced(function: Any) -> bool:
+    """`vmap` and its kin wrap their arguments without consulting a function mode."""
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("torch._functorch") and not module.endswith("functional_call")
+
+
+def is_distributed(function: FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(os.path.join(os.path.dirname(torch.__file__), "distributed", ""))
+
+
+def lacks_fake(function: Any, error: Exception) -> bool:
+    """Whether an op failed because it cannot run on fake tensors. An extension's may fail so in any way."""
+    if isinstance(error, (UnsupportedOperatorException, DynamicOutputShapeException, DataDependentOutputException)):
+        return True
+    name = getattr(function, "_qualified_op_name", None) or getattr(function, "_qualname", None)
+    name = function.name() if isinstance(function, OpOverload) else name
+    return isinstance(name, str) and not name.startswith("aten::") and not isinstance(error, Error)
+
+
+def overrides_ops(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
+    return any("__torch_dispatch__" in vars(base) or "__torch_function__" in vars(base) for base in bases)
+
+
+def has_script_method(module: Any, name: str) -> bool:
+    return "_c" in vars(module) and module._c._has_method(name)
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def leaves_behind(tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of the leaves that a gradient of these tensors would reach."""
+    with without_torch_function():
+        nodes = {tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None}
+    pending = list(nodes)
+    while pending:
+        following = [node for node, _ in pending.pop().next_functions if node is not None and node not in nodes]
+        nodes.update(dict.fromkeys(following))
+        pending += following
+    return {*map(id, tensors), *(id(node.variable) for node in nodes if hasattr(node, "variable"))}
+
+
+def foreign_modes() -> list[Any]:
+    """The caller's function and dispatch modes, but for the one that holds the default device."""
+    found = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    return [mode for mode in found if not isinstance(mode, torch.utils._device.DeviceContext)]
 
 
 def forward_ad_level() -> int:

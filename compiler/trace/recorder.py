@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import operator
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -36,7 +34,7 @@ from kcompile.trace.graph import (
 )
 from kcompile.trace.storages import Alias, Input, Scope, Storage
 from kcompile.trace.symbols import Symbols, settled, symbols_in
-from kcompile.trace.user_code import unobserved, user_line
+from kcompile.trace.user_code import user_line
 
 aten = torch.ops.aten
 
@@ -75,9 +73,9 @@ class Recorder:
         self.lift: Callable[[Tensor], Tensor] | None = None  # makes a real tensor an input of the root
         self.whole_storages: set[Storage] = set()  # inputs that are all the memory of some real tensors
         self.retakes_views = False  # a view enters a branch or loop as the tensor that it is a view of
-        self.given: dict[str, list[Any]] = defaultdict(list)  # by line, the next integers that it will take from data
-        self.known: dict[Any, Any] = {}  # the symbols of those that were given, with their values
-        self.unknown: dict[Any, str] = {}  # and of the others, with their lines
+        self.outer_generators: set[int] = set()  # the identities of those that outlive the call
+        self.generator_states: dict[int, Tensor] = {}
+        self.kept: list[Any] = []  # what must live as long as the compiled program
         self.fixed_line: Line | None = None
         self.differentiating = False
         self.is_strict = False  # library calls will be refused, so a rule that has the choice makes none
@@ -115,7 +113,7 @@ class Recorder:
         """Ops make fake tensors, but no nodes."""
         before, self.is_paused = self.is_paused, True
         try:
-            with unobserved(), private.without_torch_function():
+            with private.without_torch_function():
                 yield
         finally:
             self.is_paused = before
@@ -353,29 +351,6 @@ class Recorder:
     def assume(self, condition: torch.SymBool) -> None:
         target = Require(RuntimeError, "a size or number that comes from data does not fit this operation", True)
         self.scope.effects.append(self.emit(target, (condition,), {}, []))
-
-    def note_integers(self, node: Node) -> None:
-        """Gives the symbols that an op of the function itself binds their values, where a test has read them."""
-        if self.scope is not self.root or self.root.closed:
-            return
-        for symbol in sorted((item for item in node.binds if item.is_integer), key=lambda s: (len(s.name), s.name)):
-            if not self.given[place := repr(node.line)]:
-                self.unknown[symbol] = place
-                continue
-            value = self.given[place].pop(0)
-            self.known[symbol] = value = int(value) if 0 <= value < 2 else value  # these broadcast differently
-            self.assume(self.symbols.wrap(symbol) == value)
-
-    def as_known(self, item: Any) -> Any:
-        """An op's result, a value or a number, with the known integers in place of their symbols."""
-        if isinstance(item, torch.SymBool) and len(found := symbols_in([item]) & self.known.keys()) == 1:
-            return self.known[found.pop()] == 1  # torch spells a bool from data as `symbol == 1`
-        if not isinstance(item, Value):
-            return self.known.get(item.node.expr, item) if isinstance(item, torch.SymInt) else item
-        shape = [self.as_known(size) for size in item.meta.shape]
-        if all(map(operator.is_, shape, item.meta.shape)):
-            return item
-        return self._emit_one(aten.view.default, (item, shape), item.meta.reshaped(shape))
 
     def bound(self, number: Any) -> Any:
         """A new symbol for a number that is known not to be negative."""

@@ -29,7 +29,6 @@ from kcompile.trace.recorder import Recorder
 from kcompile.trace.sparse.gradients import take_apart
 from kcompile.trace.symbols import symbols_in
 from kcompile.trace.tape import Part, Port
-from kcompile.trace.user_code import unobserved
 
 
 @dataclass
@@ -61,8 +60,7 @@ class Stage:
         self._saved: list[Value] = []
         self._needs: dict[Any, Any] = {}  # the symbols that the backward pass reads, with the nodes that define them
         self._made: dict[Any, Any] = {}
-        with unobserved():
-            self._split()
+        self._split()
         self._boundary = recorder.next_order()
 
     @property
@@ -106,12 +104,11 @@ class Stage:
             except Exception as error:
                 failure = failure or error
         if derivatives:
-            with unobserved():
-                graph = self.block.graph
-                joint = self._slice(graph.inputs, *derivatives)
-                self._saved = saved_values(graph, joint, self._boundary, self.writes, self.recorder.symbols)
-                for needs in (item.needs for item in (*joint.nodes, *joint.outputs) if not isinstance(item, Value)):
-                    self._needs |= needs
+            graph = self.block.graph
+            joint = self._slice(graph.inputs, *derivatives)
+            self._saved = saved_values(graph, joint, self._boundary, self.writes, self.recorder.symbols)
+            for needs in (item.needs for item in (*joint.nodes, *joint.outputs) if not isinstance(item, Value)):
+                self._needs |= needs
         return failure
 
     @made_once

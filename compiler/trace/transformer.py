@@ -7,15 +7,13 @@ ordinary path, which computes values at the padded positions too.
 from __future__ import annotations
 
 import operator
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kcompile.trace.recorder import current
-
-_ORDINARY: Any = torch.nn.TransformerEncoder.forward
+ORDINARY: Any = torch.nn.TransformerEncoder.forward
 _PARTS = ("self_attn.in_proj_", "self_attn.out_proj.", "norm1.", "norm2.", "linear1.", "linear2.")
 _WEIGHTS = operator.attrgetter(*(part + name for part in _PARTS for name in ("weight", "bias")))
 
@@ -37,10 +35,10 @@ def encoder_forward(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor:
-    """Stands in for `TransformerEncoder.forward`."""
+    """The interpreter follows this in place of `TransformerEncoder.forward`."""
     given = src_key_padding_mask
-    if current() is None or given is None or mask is not None or not _packs(self, src):
-        return _ORDINARY(self, src, mask, given, is_causal)
+    if given is None or mask is not None or not _packs(self, src):
+        return ORDINARY(self, src, mask, given, is_causal)
     # A sequence is as long as it has unpadded positions. If the check finds one after a padded one, nothing is packed.
     is_padded = given.bool()
     is_past_the_end = torch.arange(given.size(1), device=given.device) >= (~is_padded).sum(1, keepdim=True)
@@ -49,12 +47,5 @@ def encoder_forward(
     hidden = -torch.inf if given.is_floating_point() else True
     padding = given.masked_fill(is_packed, 0).masked_fill(is_dropped, hidden)
     layers = SimpleNamespace(layers=self.layers, norm=None, use_nested_tensor=False)
-    output = _ORDINARY(layers, src, None, padding, False).masked_fill(is_dropped[..., None], 0)
+    output = ORDINARY(layers, src, None, padding, False).masked_fill(is_dropped[..., None], 0)
     return output if self.norm is None else self.norm(output)
-
-
-def stand_in(function: Any) -> Any:
-    """What a trace calls in place of a function or a bound method."""
-    if type(function) is MethodType and function.__func__ is _ORDINARY:
-        return MethodType(encoder_forward, function.__self__)
-    return encoder_forward if function is _ORDINARY else function

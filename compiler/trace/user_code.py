@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dis
 import enum
-import io
-import logging
 import os
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -19,56 +17,96 @@ from typing import Any
 import numpy
 import torch
 
-import kcompile
 from kcompile.errors import Line
 
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = tuple({os.path.dirname(os.path.dirname(file)) + os.sep for file in (torch.__file__, numpy.__file__)})
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = tuple(os.path.join(os.path.dirname(kcompile.__path__[0]), name, "") for name in ("dialects", "backends"))
-_MACHINERY_PACKAGES = ("numpy", "sympy", "mpmath", "xdsl", "llvmlite", "networkx")
-_MACHINERY = (
-    kcompile.__path__[0] + os.sep,
-    *_OURS,
-    *(os.path.join(folder, name, "") for folder in _INSTALLED for name in _MACHINERY_PACKAGES),
-    "<kcompile",
+_COMPILER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_OURS = (_COMPILER, *(os.path.join(os.path.dirname(_COMPILER[:-1]), name, "") for name in ("dialects", "backends")))
+_PACKAGES = ("numpy", "scipy", "sympy", "mpmath", "xdsl", "llvmlite", "networkx")
+
+
+def _within(folder: str, names: str) -> tuple[str, ...]:
+    return tuple(os.path.join(folder, *name.split("/")) for name in names.split())
+
+
+# The most specific folder or file decides. What torch's own Python is not listed for sees only tensors and numbers.
+_FOLLOWED = (
+    *_within(_COMPILER, "python/protocols.py python/torchscript.py python/script_ops.py trace/transformer.py"),
+    *_within(
+        _TORCH, "nn/ optim/ distributions/ ao/ backends/ jit/_script.py jit/_trace.py fx/graph_module.py random.py"
+    ),
+    *_within(_TORCH, "autograd/function.py utils/hooks.py utils/_pytree.py _functorch/functional_call.py"),
+    _STANDARD,
+    *("<frozen", "<torchscript>"),
 )
-_TORCH_LIBRARIES = tuple(os.path.join(_TORCH, name, "") for name in ("nn", "optim", "distributions", "ao"))
-_OPAQUE_MODULES = ("kcompile", "torch._", "torch.jit", "torch.distributed", "threading", "typing", "sympy")
+_UNSEEN = (
+    *_OURS,
+    *(os.path.join(folder, name, "") for folder in _INSTALLED for name in _PACKAGES),
+    *(_TORCH, *_within(_TORCH, "nn/functional.py nn/init.py nn/grad.py nn/attention/__init__.py")),
+    *_within(_STANDARD, "typing.py enum.py re/ inspect.py abc.py textwrap.py fractions.py statistics.py json/ uuid.py"),
+    *("<kcompile", "<frozen abc", "<frozen importlib"),
+)
+_OPAQUE_MODULES = ("kcompile", "torch._", "typing", "sympy")
+
+_local = threading.local()
 
 
 class Author(enum.Enum):
-    USER = enum.auto()  # rewritten, and all that it reads is guarded
-    LIBRARY = enum.auto()  # trusted not to change, but it reads the attributes of the user's objects
-    MACHINERY = enum.auto()  # ignored
+    USER = enum.auto()  # interpreted, and named in messages
+    LIBRARY = enum.auto()  # interpreted
+    MACHINERY = enum.auto()  # called as it is, and trusted to read nothing but its arguments
 
 
 @cache
 def author_of(file: str) -> Author:
-    if file.startswith(_MACHINERY):
-        return Author.MACHINERY
-    if file.startswith(_TORCH):
-        return Author.LIBRARY if file.startswith(_TORCH_LIBRARIES) else Author.MACHINERY
-    if file.startswith("<frozen"):
-        return Author.LIBRARY
-    if file.startswith(_STANDARD) and "site-packages" not in file and "dist-packages" not in file:
-        return Author.LIBRARY
-    return Author.USER
+    found = [
+        (len(start), author)
+        for starts, author in ((_FOLLOWED, Author.LIBRARY), (_UNSEEN, Author.MACHINERY))
+        for start in starts
+        if file.startswith(start) and not (start == _STANDARD and is_installed(file))
+    ]
+    return max(found, key=lambda pair: pair[0])[1] if found else Author.USER
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
 
 
 def is_library_module(name: str | None) -> bool:
     package = (name or "").partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("torch", "kcompile", *_MACHINERY_PACKAGES)
+    return package in sys.stdlib_module_names or package in ("torch", "kcompile", *_PACKAGES)
 
 
 def is_opaque(item: Any) -> bool:
     """Whether an object's state is none of the program's business."""
-    module = type(item).__module__ or ""
-    return isinstance(item, (logging.Logger, io.IOBase, enum.Enum)) or module.startswith(_OPAQUE_MODULES)
+    kind = type(item)
+    return (
+        issubclass(kind, enum.Enum)
+        or str(kind.__module__).startswith(_OPAQUE_MODULES)
+        and not issubclass(kind, torch.nn.Module)
+    )
+
+
+@contextmanager
+def located_by(line: Callable[[], Line | None]) -> Iterator[None]:
+    """While the user's code is interpreted, Python's own stack does not show it."""
+    before, _local.line = getattr(_local, "line", None), line
+    try:
+        yield
+    finally:
+        _local.line = before
+
+
+def interpreted_line() -> Line | None:
+    return _local.line() if getattr(_local, "line", None) else None
 
 
 def user_line() -> Line | None:
     """The innermost line of the user's code that is running."""
+    if (line := interpreted_line()) is not None:
+        return line
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if author_of(frame.f_code.co_filename) is Author.USER:
@@ -77,40 +115,23 @@ def user_line() -> Line | None:
     return None
 
 
+def note_line(error: BaseException, line: Line | None) -> Line | None:
+    """Gives an exception a line, unless it has one."""
+    if line is not None and line_of(error) is None:
+        with suppress(AttributeError):
+            vars(error)["_kcompile_line"] = line
+    return line_of(error)
+
+
 def line_of(error: BaseException) -> Line | None:
     """The innermost line of the user's code that an exception passed through."""
+    if "_kcompile_line" in vars(error):
+        return vars(error)["_kcompile_line"]
     lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
     return next((line for line in reversed(lines) if author_of(line.file) is Author.USER), None)
 
 
-def is_deliberate(error: BaseException) -> bool:
-    """Whether the program raised this itself, with `raise` or `assert`."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None or author_of(last.tb_frame.f_code.co_filename) is Author.MACHINERY:
-        return False
-    return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-
-
-@contextmanager
-def observed(tracer: Any) -> Iterator[None]:
-    before = sys.gettrace()
-    sys.settrace(tracer)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
-
-
-class unobserved:
-    """Stops watching which functions are called. Watching doubles the cost of torch's own Python."""
-
-    def __enter__(self) -> None:
-        self._tracer: Any = sys.gettrace()
-        if self._tracer is not None:
-            sys.settrace(None)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._tracer is not None:
-            sys.settrace(self._tracer)
+def is_about_symbols(error: BaseException) -> bool:
+    """Whether one of torch's functions has refused a symbolic number."""
+    words = error.args[0] if error.args and type(error.args[0]) is str else ""
+    return any(hint in words for hint in ("SymInt", "SymFloat", "SymBool", "symbolic"))

@@ -242,7 +242,7 @@ def halve(x):
 """
 
 
-def test_branches_need_no_source_but_loops_do():
+def test_control_flow_needs_no_source():
     exec(WITHOUT_SOURCE, namespace := {})
     compiled = kcompile.compile(namespace["clip"], strict=True)
     for x in (*SAMPLES, torch.randn(5), torch.randn(6), torch.randn(7)):
@@ -250,8 +250,8 @@ def test_branches_need_no_source_but_loops_do():
     assert kcompile.compilations(compiled) == 2
     with pytest.raises(AssertionError, match="not finite"):
         compiled(POSITIVE / 0, torch.arange(4))
-    with pytest.raises(kcompile.CompileError, match="whose source is at hand"):
-        kcompile.compile(namespace["halve"])(POSITIVE)
+    check(namespace["halve"], POSITIVE, target="cpu")
+    assert "host.while" in kcompile.emit(namespace["halve"], "tensor", POSITIVE)
 
 
 def test_a_branch_writes_to_an_input_and_its_views(target):
@@ -364,20 +364,29 @@ def draws_in_a_loop(x):
 
 
 @pytest.mark.parametrize(
+    "program",
+    [changes_dtype, list_grows, tensor_grows, formats_a_float, recurses, draws_in_a_loop, catches_its_own_error],
+)
+def test_what_cannot_be_one_program_is_several(program):
+    compiled = kcompile.compile(program, strict=True)
+    for x in (POSITIVE, POSITIVE * 3, POSITIVE - 0.75):
+        assert_same(program, compiled, x, target="cpu")
+
+
+@pytest.mark.parametrize(
     "program, reason",
     [
         (changes_dtype, "`x` is a tensor of float32"),
         (list_grows, "length of a list"),
         (tensor_grows, r"`x` is .* shape \[8\]"),
-        (formats_a_float, "comes from a tensor's data"),
         (recurses, "recursion ends only on tensor values"),
         (draws_in_a_loop, "a generator of Python's"),
         (catches_its_own_error, "could not catch"),
     ],
 )
-def test_what_cannot_be_compiled_is_refused_with_its_line(program, reason):
+def test_under_vmap_that_is_refused_with_its_line(program, reason):
     with pytest.raises(kcompile.CompileError, match=rf"(?s){reason}.*test_control_flow.py:\d+"):
-        kcompile.compile(program)(POSITIVE.clone())
+        torch.vmap(kcompile.compile(program))(torch.stack([POSITIVE, POSITIVE * 2]))
 
 
 def test_a_variable_that_only_the_loop_assigns():

@@ -65,7 +65,7 @@ def catches(x):
     "program",
     [
         *(returns_other_things, picks_a_function_and_a_dtype, appends, writes_before_and_after),
-        *(draws_before_the_test, squeezes_a_size_from_data, catches, writes_after_a_ladder, returns_views),
+        *(draws_before_the_test, catches, writes_after_a_ladder, returns_views),
     ],
 )
 def test_each_path_does_what_eager_does(program):
@@ -73,6 +73,13 @@ def test_each_path_does_what_eager_does(program):
     for x in SAMPLES:
         assert_same(program, compiled, x, target="cpu")
     assert kcompile.compilations(compiled) == 1
+
+
+def test_a_size_from_data_is_squeezed_only_when_it_is_one():
+    compiled = kcompile.compile(squeezes_a_size_from_data)
+    for x in (*SAMPLES, SAMPLES[0] + 1):
+        assert_same(squeezes_a_size_from_data, compiled, x, target="cpu")
+    assert kcompile.compilations(compiled) == 2
 
 
 def test_the_gradient_of_an_arm_that_draws():

@@ -334,7 +334,7 @@ def test_the_same_tensor_twice_is_told_from_two():
 
 def test_too_many_variants(monkeypatch):
     monkeypatch.setattr(limits, "VARIANTS", 2)
-    compiled = kcompile.compile(lambda x, name: x)
+    compiled = kcompile.compile(lambda x, name: x * len(name))
     compiled(X, "a"), compiled(X, "b")
     with pytest.raises(kcompile.CompileError, match="compiled 2 times"):
         compiled(X, "c")

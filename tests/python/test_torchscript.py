@@ -1,5 +1,6 @@
 """TorchScript as Python: each translation is run in eager beside the scripted or traced original."""
 
+import contextlib
 import copy
 import enum
 import gc
@@ -13,11 +14,13 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from differential import assert_same
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+import kcompile
 from kcompile.python.torchscript import as_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -465,3 +468,50 @@ def test_e3nn(name):
     scripted = jit.compile(module)
     for rows in (5, 1):
         same(scripted, *(leaf(rows, width) for width in widths))
+
+
+# ---- compiled with their callers
+
+
+@pytest.mark.parametrize("make", [torch.jit.script, lambda function: torch.jit.trace(function, leaf(4, 3))])
+def test_a_caller_settles_over_changing_sizes(make):
+    callee = make(folded)
+    compiled = kcompile.compile(lambda x: callee(x).sin())
+    for rows in range(5, 11):
+        assert_same(compiled.__wrapped__, compiled, leaf(rows, 3), target="cpu", grad=True)
+    assert kcompile.compilations(compiled) <= 2
+
+
+def test_a_caller_sees_weights_and_the_training_flag():
+    model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Sequential(nn.Linear(2, 8), nn.Dropout())))
+    compiled = kcompile.compile(model)
+    for change in (
+        model.train,
+        model.eval,
+        lambda: setattr(getattr(model[1], "0"), "bias", nn.Parameter(torch.ones(8))),
+    ):
+        change()
+        assert_same(model, compiled, leaf(4, 2), target="cpu", grad=True)
+
+
+def test_a_caller_gets_branches_and_loops_on_data():
+    @torch.jit.script
+    def shrunk(x):
+        while bool(x.norm() > 1):
+            x = x / 2
+        return x if bool(x.sum() > 0) else -x
+
+    compiled = kcompile.compile(lambda x: shrunk(x) + 1)
+    for factor in (0.1, 9, -9):
+        assert_same(compiled.__wrapped__, compiled, factor * torch.ones(3), target="cpu")
+    assert kcompile.compilations(compiled) == 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_original_runs_after_a_compilation(fails):
+    scripted, x = torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.Tanh())), leaf(4, 3)
+    compiled = kcompile.compile(lambda x: scripted(x).data_ptr() if fails else scripted(x))
+    with pytest.raises(kcompile.CompileError) if fails else contextlib.nullcontext():
+        compiled(x)
+    for _ in range(4):  # The executor profiles its first calls, and then optimises.
+        torch.testing.assert_close(scripted(x), F.linear(x, *scripted.parameters()).tanh())

@@ -1,0 +1,52 @@
+"""Running a call that consists of several segments, with an eager region between each two.
+
+A segment ends by rebuilding the frames that were in progress. The region then runs on real values, and the next
+segment is a compiled function of those frames and of its result. Each segment is a step of torch's autograd, so
+gradients pass through a region as they do in eager.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kcompile.python import protocols
+from kcompile.python.frames import Frame
+from kcompile.python.session import Region, Why
+
+
+@dataclass(frozen=True)
+class Site:
+    """What every call that stops at one place has in common."""
+
+    region: Region
+    key: tuple[Any, ...]  # the positions of its frames
+    may_catch: bool  # whether a handler might go on from an error of the region
+    varying: tuple[Any, ...]  # for each of `Pending.values`: its dimensions that change, or True for a number
+
+
+@dataclass
+class Pending:
+    """A call that has come to a region, which is `function(*args, **kwargs)`."""
+
+    site: Site
+    frames: tuple[Frame, ...]
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    values: tuple[Any, ...]
+
+    def advance(self, warn: Callable[[Region], None]) -> tuple[Any, tuple[Any, ...]]:
+        """Runs the region. Gives the key of the segment that follows, and that segment's arguments for `resume`."""
+        if self.site.region.why is Why.VALUE:
+            return self.site.key, (self.frames, self.function, self.args, self.kwargs)
+        try:
+            result = self.function(*self.args, **self.kwargs)
+        except BaseException as error:
+            is_compiled = self.site.may_catch and isinstance(error, Exception)
+            return (*self.site.key, type(error)) if is_compiled else None, (self.frames, protocols.throw, (error,), {})
+        if self.site.region.reason:
+            warn(self.site.region)
+        outcome = result if self.site.region.why is Why.TEST else None
+        return (*self.site.key, outcome) if self.frames else None, (self.frames, protocols.same, (result,), {})

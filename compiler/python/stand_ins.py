@@ -1,0 +1,43 @@
+"""What a trace holds in place of a string, a range or an `id` whose value it has not needed yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from kcompile.python.guards import Place
+
+
+@dataclass(eq=False)
+class Text:
+    """`function(*args, **kwargs)`, a string. It is made on each call, unless the trace has to look at it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Quote:
+    """A string from outside. Its value is guarded only if the trace looks at it, so a file name can pass through."""
+
+    value: str
+    place: Place
+
+
+STRINGS = (Text, Quote)
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """A `range` of which some part is symbolic."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+class Identity(int):
+    """The `id` of an object, which each call has to take again."""
+
+    of: Any
