@@ -9,7 +9,6 @@ import builtins
 import contextvars
 import datetime
 import functools
-import io
 import os
 import pathlib
 import random
@@ -60,7 +59,7 @@ _VOLATILE = {
         for name in ("time", "perf_counter", "monotonic", "process_time")
         for unit in ("", "_ns")
     ),
-    *(builtins.input, builtins.open, io.open, os.urandom, uuid.uuid4, torch.seed, torch.save, torch.load),
+    *(builtins.input, builtins.open, os.urandom, uuid.uuid4, torch.seed, torch.save, torch.load),
     *(datetime.datetime.now, datetime.datetime.utcnow, datetime.date.today, datetime.datetime.today, sys._getframe),
     *(
         getattr(pathlib.Path, name)
