@@ -55,6 +55,11 @@ class Compiled:
             self.record = self.record or compiler.Record(self.__wrapped__, self.options, self.history, self.variants)
         return self.record.call(args, kwargs)
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` asks a module's `forward` for it."""
+        return self.__wrapped__.__code__
+
     def __prepare_scriptable__(self) -> Any:
         """`torch.jit.script` takes the original."""
         return self.__wrapped__

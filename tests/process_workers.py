@@ -39,3 +39,38 @@ def train_on_rank(rank, store, functions, compiled):
     torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
     assert kcompile.compilations(models[1].module) == 1
     distributed.destroy_process_group()
+
+
+def train_sharded_and_replicated(rank, store):
+    """Each way of combining kcompile with DDP or FSDP2 ends with the weights that eager gives."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.nn.parallel import DistributedDataParallel
+
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+
+    def sharded(model):
+        for module in (model[0], model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def trained(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(X[: 4 - step] * (rank + 1)).square().mean().backward()
+            optimizer.step()
+        return [item.full_tensor() if hasattr(item, "full_tensor") else item for item in model.parameters()]
+
+    expected = trained(DistributedDataParallel(network()))
+    for model in (
+        DistributedDataParallel(kcompile.compile(network())),
+        kcompile.compile(DistributedDataParallel(network())),
+        kcompile.compile(sharded(network())),
+        sharded(kcompile.compile(network())),
+    ):
+        torch.testing.assert_close(trained(model), expected)
+        assert 1 <= kcompile.compilations(model if hasattr(model, "__wrapped__") else model.module) <= 3
+    distributed.destroy_process_group()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.multiprocessing as multiprocessing
-from process_workers import X, call_both, decorated, network, plain, train_on_rank
+from process_workers import X, call_both, decorated, network, plain, train_on_rank, train_sharded_and_replicated
 
 import kcompile
 
@@ -66,3 +66,8 @@ def test_spawned_ranks_train_under_distributed_data_parallel(tmp_path, monkeypat
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     arguments = tmp_path / "store", (decorated, kcompile.compile(plain)), kcompile.compile(network())
     multiprocessing.spawn(train_on_rank, arguments, nprocs=2)
+
+
+def test_two_ranks_end_with_eagers_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    multiprocessing.spawn(train_sharded_and_replicated, (tmp_path / "store",), nprocs=2)

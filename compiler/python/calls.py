@@ -225,6 +225,8 @@ def _refuse_volatile(function: Any) -> None:
 
 
 def _package(function: Any, args: Sequence[Any]) -> str:
+    if hasattr(type(function), "is_traced"):
+        return "kcompile"
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     module = getattr(function, "__module__", None) or getattr(owner, "__module__", None) or type(function).__module__
     if module == "builtins" and type(owner).__name__ in ("PyCapsule", "pybind11_detail_function_record_v1") and args:

@@ -154,10 +154,6 @@ def _run(captured: Captured) -> Iterator[str]:
     outputs = [f"o{position}" for position in range(len(results.outputs))]
     statement = f"{tuple_of(outputs)} = {call}"
     yield f"with {', '.join(contexts)}: {statement}" if contexts else statement
-    if not stage.is_differentiable and not inputs.is_transformed:
-        # These have a history that ends at a leaf made inside the function.
-        needs_grad = [getattr(item, "requires_grad", False) for item in results.outputs]
-        yield from (f"{name}.requires_grad_()" for name, needs in zip(outputs, needs_grad, strict=True) if needs)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

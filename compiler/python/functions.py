@@ -483,7 +483,8 @@ def _text(function: Any, *names: str) -> Callable[..., Any]:
 
 
 def _join(separator: Any, items: Any) -> Any:
-    return _text(str.join)(separator, listed(items))
+    text = Text(str.join, (separator, listed(items)), {})
+    return text if is_lazy(text.args) else concrete(text)
 
 
 def _shown(value: Any) -> Any:
@@ -539,6 +540,7 @@ _FORWARDED: dict[Any, Any] = {
     **{getattr(itertools, name): getattr(protocols, name) for name in "chain count repeat cycle islice".split()},
     **{itertools.accumulate: protocols.accumulate, itertools.starmap: protocols.starmap},
     **{itertools.chain.from_iterable: protocols.flattened, functools.partial.__call__: protocols.call_partial},
+    **{functools.cached_property.__get__: protocols.cached_attribute},
     **{type.__call__: protocols.construct, operator.call: protocols.call_function},
 }
 

@@ -13,6 +13,7 @@ from kcompile.errors import Line
 from kcompile.trace.generated import Source
 from kcompile.trace.user_code import interpreted_line
 
+SIZES = ("the size ", "a size ")  # how the reasons begin that are about sizes
 Reason = str | Callable[[Callable[[str], Any]], str]  # a function is given a way to evaluate the guard's expressions
 
 
@@ -107,7 +108,7 @@ class Guards:
                 text = check.reason if isinstance(check.reason, str) else check.reason(lambda e: eval(e, scope))
             except Exception:
                 text = check.reason if isinstance(check.reason, str) else "something that it read is gone"
-            return Miss(position, text, check.line, check.is_about_sizes)
+            return Miss(position, text, check.line, check.is_about_sizes or text.startswith(SIZES))
         return None
 
 

@@ -218,6 +218,7 @@ class Handover:
 
     def __init__(self, keeps_symbols: bool, wraps: bool) -> None:
         self.keeps_symbols, self.wraps, self.world = keeps_symbols, wraps, session().world
+        self.may_run_eagerly = True  # rather than compile again for each content of an array
         self.arrays: list[Any] = []
         self._copies: list[tuple[Any, Holder, dict[Any, Any]]] = []
         self._seen: dict[int, Any] = {}
@@ -259,7 +260,7 @@ class Handover:
 
     def _object(self, value: Any) -> Any:
         kind, shadow = type(value), self.world.shadows.get(id(value))
-        if is_changing(value):
+        if self.may_run_eagerly and is_changing(value):
             session().eagerly(f"a use of {shadow.place.path}", is_clean=False)  # type: ignore[union-attr]
         if kind is Collected:
             return self.plain(value.data)
@@ -274,7 +275,7 @@ class Handover:
             return self._buffer(shadow)
         if shadow is not None and issubclass(kind, torch.Generator):
             session().recorder.outer_generators.add(private.generator_identity(value))
-        if shadow is not None and issubclass(kind, Iterator):
+        if shadow is not None and issubclass(kind, Iterator) and self.may_run_eagerly:
             refuse_iterator(shadow)
         if shadow is not None and (is_opaque(value) or not (kind.__dictoffset__ or slots_of(kind))):
             self.world.pin(shadow)
@@ -324,7 +325,7 @@ class Handover:
 def settle(values: list[Any], seen: dict[int, Any]) -> None:
     """Guards all that can be reached from these values, for code that reads the real ones."""
     handover, world = Handover(keeps_symbols=False, wraps=False), session().world
-    handover._seen = seen
+    handover._seen, handover.may_run_eagerly = seen, False
     for value in values:
         handover.plain(value)
     for shadow in world.written:
@@ -346,7 +347,8 @@ def guard_reads_of(function: FunctionType, seen: dict[int, Any] | None = None, i
     opcodes = [item for code in _codes(call(getattr, function, "__code__")) for item in dis.get_instructions(code)]
     names = {item.argval for item in opcodes if item.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     namespace = namespace_of(function)
-    values = [lookup(namespace, item.argval) for item in opcodes if item.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    loaded = [item.argval for item in opcodes if item.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    values = [lookup(namespace, name) for name in loaded if name.isidentifier()]  # pytest adds others
     cells: tuple[CellType, ...] = () if is_own else call(getattr, function, "__closure__") or ()
     values += [call(getattr, cell, "cell_contents", None) for cell in cells]
     values += [call(getattr, function, name) for name in ("__defaults__", "__kwdefaults__")]

@@ -168,6 +168,13 @@ def attribute_or(owner: Any, name: str, default: Any) -> Any:
         return default
 
 
+def cached_attribute(descriptor: Any, owner: Any, kind: Any = None) -> Any:
+    """`functools.cached_property`, without the lock that Python 3.11 takes."""
+    if owner is not None and descriptor.attrname not in vars(owner):
+        vars(owner)[descriptor.attrname] = descriptor.func(owner)
+    return descriptor if owner is None else vars(owner)[descriptor.attrname]
+
+
 def has_attribute(owner: Any, name: str) -> bool:
     return getattr(owner, name, MISSING) is not MISSING
 

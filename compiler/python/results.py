@@ -306,11 +306,12 @@ class Results:
         is_reshaped = not private.guard_or_false(storage.root.dim() == len(storage.meta.shape))
         for name, tensor in group:
             stands_alone = source is None and len(group) == 1 and Meta.of(tensor).memory_order() is not None
+            is_new_leaf = tensor.requires_grad and tensor.is_leaf and tensor is not storage.root
             if (
                 stands_alone
                 or is_reshaped
                 or self.recorder.alias(storage.root).chain
-                or not has_history_of(tensor, storage.root)
+                or not (is_new_leaf or has_history_of(tensor, storage.root))
             ):
                 yield f"{name} = {self._output(tensor)}"
                 continue
@@ -321,9 +322,9 @@ class Results:
                 expression = self._view(expression, view, base)
             if tensor is not storage.root and expression == base:
                 expression = f"{base}.view_as({base})"
-            if tensor.requires_grad and tensor.is_leaf and not storage.root.requires_grad:
-                expression += ".requires_grad_()"
-            yield f"{name} = {expression}"
+            if is_new_leaf:  # it collects gradients, and shares its memory
+                yield f"{name} = {self._output(tensor)}"
+            yield f"{name}.data = {expression}" if is_new_leaf else f"{name} = {expression}"
 
     def _view(self, parent: str, view: View, base: str) -> str:
         def argument(item: Any) -> str:

@@ -140,7 +140,7 @@ class _Segment:
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
         """Why the variant that came nearest does not serve a call."""
         misses = [self._guards[variant].miss(args, kwargs) for variant in self.variants[:_WARNING_AT]]
-        return max(filter(None, misses), key=lambda miss: miss.progress, default=None)
+        return max(filter(None, misses), key=lambda miss: (miss.progress, miss.is_about_sizes), default=None)
 
     def _located(self, miss: Miss) -> str:
         return f"{miss.text}, at {line}" if (line := miss.line or self.record.line) else miss.text
@@ -158,7 +158,7 @@ class _Segment:
             raise CompileError(message("forward-mode differentiation cannot pass through a compiled function"))
         if len(self.variants) >= limits.VARIANTS:
             raise CompileError(self._too_many(args, kwargs))
-        if (miss := self._miss(args, kwargs)) and (miss.is_about_sizes or "size" in miss.text):
+        if (miss := self._miss(args, kwargs)) and miss.is_about_sizes:
             self.history.note_miss_on_sizes()
         varying = dict(zip(map(id, pending.values), pending.site.varying, strict=True)) if pending else {}
         request = Request(record.name, self.function, args, kwargs, self.history, Target(options), varying)

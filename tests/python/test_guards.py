@@ -260,7 +260,7 @@ def test_two_sizes_from_data_must_agree():
         return x[x > 0] * y[y > 0]
 
     compiled = check(pairs, X, -X, target="cpu")
-    with pytest.raises(RuntimeError, match="does not fit"):
+    with pytest.raises(RuntimeError, match="neither 1 nor the size"):
         compiled(X, X + 0.6)
 
 
