@@ -10,7 +10,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import MethodType
+from types import FunctionType, MethodType, TracebackType
 from typing import Any, NoReturn
 
 import torch
@@ -376,11 +376,19 @@ class _Attempt:
             return CompileError(message(what, line, [str(error).splitlines()[0], advice]))
         if line and not isinstance(error, Error):
             error.add_note(f"  {line.quoted()}")
-        return error
+        return error.with_traceback(_traceback_at(line))
 
 
 class _Refused(Exception):
     """No other plan would help."""
+
+
+def _traceback_at(line: Line | None) -> TracebackType | None:
+    """The user's line, in place of the interpreter's own calls. The log has those."""
+    if line is None:
+        return None
+    code = (lambda: inspect.currentframe()).__code__.replace(co_filename=line.file, co_name="compiled code")
+    return TracebackType(None, FunctionType(code, globals())(), -1, line.number)
 
 
 def _positional_names(function: Any, count: int) -> list[str]:

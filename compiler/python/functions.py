@@ -619,6 +619,7 @@ RULES: dict[Any, Callable[..., Any]] = {
         None if isinstance(made, Tensor) else object.__init__(made, *args, **kwargs)
     ),
     torch.Size.numel: math.prod,
+    sys.exception: lambda: machine().handled(),
     object.__eq__: lambda first, second: _is(first, second) or NotImplemented,
     operator.is_not: lambda first, second: negated(_is(first, second)),
     operator.attrgetter.__call__: _getter(operator.attrgetter, protocols.get_attributes),

@@ -218,16 +218,17 @@ def test_an_error_in_backward_points_at_the_forward_line():
         result.sum().backward()
 
 
-def test_a_hook_with_a_side_effect_is_refused():
+def test_a_hook_with_a_side_effect_runs_in_the_backward_pass():
     seen = []
 
     def spy(x):
         (y := x * 2).register_hook(lambda gradient: seen.append(gradient))
         return y.sin()
 
-    with pytest.raises(kcompile.CompileError, match="a hook"):
-        kcompile.compile(spy)(doubles(3))
+    result = kcompile.compile(spy)(x := doubles(3))
     assert not seen
+    result.sum().backward()
+    torch.testing.assert_close(seen, [(x.detach() * 2).cos()])
 
 
 def test_forward_mode_is_refused():
