@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup demo test lint typecheck lit pytest bench
+.PHONY: setup demo test lint linked imports typecheck lit pytest bench
 
 setup: $(READY)
 
@@ -14,17 +14,22 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/python examples/propagate.py
 
-test: lint typecheck lit pytest
+test: lint imports typecheck lit pytest
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy does not follow setuptools' package-dir, so it reads the package through a tree of links.
-typecheck: $(READY)
-	rm -rf build/typecheck && mkdir -p build/typecheck/kcompile
-	cd build/typecheck/kcompile && ln -s ../../../compiler/* ../../../dialects ../../../backends .
-	MYPYPATH=build/typecheck $(BIN)/mypy -p kcompile
+# mypy and import-linter do not follow setuptools' package-dir, so they read the package through a tree of links.
+linked:
+	rm -rf build/linked && mkdir -p build/linked/kcompile
+	cd build/linked/kcompile && ln -s ../../../compiler/* ../../../dialects ../../../backends .
+
+imports: $(READY) linked
+	PYTHONPATH=build/linked $(BIN)/lint-imports
+
+typecheck: $(READY) linked
+	MYPYPATH=build/linked $(BIN)/mypy -p kcompile
 
 lit: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" lit --succinct --verbose tests/filecheck
@@ -62,9 +67,7 @@ test-pythons:
 
 # For a machine with a GPU and no network, so it installs nothing: it uses .venv if that has a CUDA torch, else $(PYTHON).
 .PHONY: gpu-check
-gpu-check:
-	rm -rf build/linked && mkdir -p build/linked/kcompile
-	cd build/linked/kcompile && ln -s ../../../compiler/* ../../../dialects ../../../backends .
+gpu-check: linked
 	python=$(BIN)/python; $$python -c 'import torch; assert torch.version.cuda' 2>/dev/null || python=$(PYTHON); \
 	PYTHONPATH="$(CURDIR)/build/linked:$(CURDIR)/examples" $$python tests/gpu_check.py
 

@@ -1,11 +1,8 @@
-"""Compiled functions and modules. The compiler itself is imported at the first call, to keep `import` quick."""
+"""Compiled functions and modules. Stored pickles name `Compiled` and `_compile_module` as parts of this module."""
 
 from __future__ import annotations
 
 import functools
-import gc
-import importlib
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -14,89 +11,7 @@ import torch
 
 from kcompile import backend
 from kcompile.options import Options
-from kcompile.python.history import History
-
-_MISS = object()
-
-
-@functools.cache
-def front_end() -> Any:
-    """Imports the compiler. Collecting garbage meanwhile finds none, and takes a fifth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module("kcompile.python.variants")
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-class Compiled:
-    """A function with its variants: one for each kind of call that it has seen."""
-
-    __slots__ = ("options", "variants", "history", "record", "__dict__", "__weakref__")
-    __wrapped__: Callable[..., Any]
-    is_traced = True
-
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.options = options
-        self.variants: list[Callable[..., Any]] = []
-        self.history = History(options.dynamic)
-        self.record: Any = None  # of its compilations, from the first on
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for variant in self.variants:
-            result = variant(args, kwargs, _MISS)
-            if result is not _MISS:
-                return result
-        compiler = front_end()
-        with compiler.LOCK:
-            self.record = self.record or compiler.Record(self.__wrapped__, self.options, self.history, self.variants)
-        return self.record.call(args, kwargs)
-
-    @property
-    def __code__(self) -> Any:
-        """`torch.export` asks a module's `forward` for it."""
-        return self.__wrapped__.__code__
-
-    def __prepare_scriptable__(self) -> Any:
-        """`torch.jit.script` takes the original."""
-        return self.__wrapped__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        """A decorated function is pickled by its name, as functions are. Compiled code is never pickled."""
-        found: Any = sys.modules.get(self.__module__)
-        name = getattr(self, "__qualname__", "")
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (Compiled, (self.__wrapped__, self.options))
-
-    def __repr__(self) -> str:
-        return f"<compiled {self.__wrapped__!r}>"
-
-
-def _hide_from_dynamo(function: Any) -> None:
-    """Under an outer `torch.compile`, the call is a graph break, and nothing below it is traced."""
-    frames: Any = torch._C._dynamo.eval_frame
-    function._torchdynamo_disable = True
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-def _call_original(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
-    return compiled.__wrapped__(*args, **kwargs)
-
-
-def _original_forward(module: CompiledModule) -> Any:
-    return module.__wrapped__.forward
-
-
-_hide_from_dynamo(Compiled.__call__)
-vars(Compiled.__call__)["traced_as"] = _call_original  # inside another compiled function, it is a part of that
+from kcompile.python.compiled import Compiled, checked
 
 
 class CompiledModule:
@@ -126,6 +41,10 @@ class CompiledModule:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _compile_module, (self.__wrapped__, self._compiled_forward.options)
+
+
+def _original_forward(module: CompiledModule) -> Any:
+    return module.__wrapped__.forward
 
 
 vars(vars(CompiledModule)["forward"].fget)["traced_as"] = _original_forward
@@ -161,9 +80,7 @@ def compile(
     dynamic:  take the arguments' sizes to change from the first call on, which saves a compilation.
     fallback: run the smallest call that cannot be compiled in eager, with a warning.
     """
-    options = Options(target, arch, bool(strict), checks, bool(dynamic), bool(fallback))
-    if target is not None:
-        backend.find(target, arch=arch, checks=checks)
+    options = checked(Options(target, arch, bool(strict), checks, bool(dynamic), bool(fallback)))
     if function is None:
         return functools.partial(compile, **vars(options))
     if isinstance(function, (Compiled, CompiledModule)):

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kcompile.api import front_end, unwrapped
+from kcompile.api import unwrapped
 from kcompile.backend import backend_class
 from kcompile.errors import Line, message
 from kcompile.options import OptionError
+from kcompile.python.compiled import front_end
 
 STAGES = ("tensor", "loops", "host", "llvm", "asm", "ptx")
 

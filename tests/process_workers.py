@@ -19,6 +19,17 @@ def plain(x, gain=1.0):
     return x.sin() * gain if x.sum() > -1 else x
 
 
+def halved(value):
+    return value / 2
+
+
+def total(values):
+    result = 0.0
+    for i in range(len(values)):
+        result += values[i]
+    return result
+
+
 def network():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))

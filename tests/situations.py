@@ -6,16 +6,13 @@ with `wrap` as the identity and as the compiler, and compares everything that it
 
 import collections
 import contextlib
-import contextvars
 import copy
 import dataclasses
-import enum
 import functools
 import importlib.util
 import io
 import logging
 import math
-import operator
 import os
 import pathlib
 import random
@@ -58,7 +55,7 @@ def compare(got, want, where, **tolerance):
     if isinstance(want, (list, tuple)):
         if len(got) != len(want):
             raise differs()
-        for i, (a, b) in enumerate(zip(got, want)):
+        for i, (a, b) in enumerate(zip(got, want, strict=True)):
             compare(a, b, f"{where}.{i}", **tolerance)
     elif isinstance(want, (torch.Tensor, float)):
         try:

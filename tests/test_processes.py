@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,14 @@ def test_copies_work_alike(duplicate):
         assert kcompile.compilations(twin) == 1
     twin[0].weight.data.zero_()
     torch.testing.assert_close(compiled(X), expected)
+
+
+def test_what_a_released_version_has_pickled_still_opens():
+    stored = Path(__file__).with_name("released") / "compiled.pickle"
+    function, module, notation, elementwise, kernel = pickle.loads(stored.read_bytes())
+    torch.testing.assert_close((function(X), module(X)), (plain(X), X.tanh()))
+    torch.testing.assert_close((notation(x=X[0]), elementwise(X)), (2 * X[0], X / 2))
+    assert float(kernel(X[0])) == pytest.approx(X[0].sum().item())
 
 
 def test_a_compiled_module_is_its_module():

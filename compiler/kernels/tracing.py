@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kcompile import api
 from kcompile.errors import CompileError, Line, message
 from kcompile.kernels.source import keep
 from kcompile.kernels.values import Refusal
+from kcompile.options import Options
 from kcompile.passes.pipeline import compiling
+from kcompile.python.compiled import Compiled, checked
 from kcompile.python.outside import guard_reads_of
 from kcompile.python.session import session
 from kcompile.trace import private, recorder
@@ -53,7 +54,7 @@ class Lifted:
         call.__name__ = call.__qualname__ = name
         if callable(source):
             call.__signature__ = inspect.signature(source)  # type: ignore[attr-defined]
-        self._compiled = api.compile(call, **options)
+        self._compiled = Compiled(call, checked(Options(**options)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.current() is None:
@@ -78,7 +79,7 @@ class Lifted:
     def traced(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def as_compiled(self) -> api.Compiled:
+    def as_compiled(self) -> Compiled:
         return self._compiled
 
 

@@ -14,12 +14,12 @@ from kcompile.python import paths
 from kcompile.python.frames import Frame
 from kcompile.python.session import session
 from kcompile.python.state import ABSENT, Slot, Snapshot, Unmergeable, combine, transform
-from kcompile.trace import regions
+from kcompile.trace import private, regions
 from kcompile.trace.blocks import Block
 from kcompile.trace.graph import Meta
 from kcompile.trace.recorder import active, requires_grad
 from kcompile.trace.storages import Scope, Storage
-from kcompile.trace.symbols import NUMBERS, is_unbacked
+from kcompile.trace.symbols import NUMBERS, is_unbacked, kind_of
 
 
 @dataclass
@@ -40,9 +40,13 @@ def branch(
     then: Callable[[], None],
     otherwise: Callable[[], None],
     frame: Frame,
+    tests: set[Any],
     check: Callable[[Any, BaseException], None],
 ) -> None:
-    """The program runs the arm that `condition` chooses. `check` has it raise an error unless a condition holds."""
+    """The program runs the arm that `condition` chooses. `check` has it raise an error unless a condition holds.
+
+    `tests` are the lines that have led here. Where merging is not exact, the next attempt forks at them.
+    """
     before, arms = paths.snapshot(frame), []
     for function, other, avoided in ((then, otherwise, False), (otherwise, then, True)):
         try:
@@ -56,7 +60,7 @@ def branch(
             check(condition if avoided else paths.negated(condition), error)
             return other()
     with active().at(active().line()):
-        return _Join(condition, arms, before).run()
+        return _Join(condition, arms, before, tests).run()
 
 
 def _trace(function: Callable[[], None], before: Snapshot) -> _Arm:
@@ -75,9 +79,9 @@ def _trace(function: Callable[[], None], before: Snapshot) -> _Arm:
 
 
 class _Join:
-    def __init__(self, condition: Any, arms: list[_Arm], before: Snapshot) -> None:
+    def __init__(self, condition: Any, arms: list[_Arm], before: Snapshot, tests: set[Any]) -> None:
         self.condition, self.arms, self.before = condition, arms, before
-        self.recorder = active()
+        self.recorder, self.tests = active(), tests
 
     def run(self) -> None:
         merged: dict[Slot, Any] = {}
@@ -120,6 +124,8 @@ class _Join:
         """Merged tests stay tensors, which `vmap` can batch."""
         tensors = [Meta.of(item) for item in pair if isinstance(item, Tensor)]
         numbers = [item for item in pair if isinstance(item, NUMBERS)]
+        if numbers and not is_test and len(set(map(kind_of, pair))) > 1 and not self.recorder.is_per_sample:
+            session().assumed_at |= self.tests  # merging gives one type to both
         if len(tensors) == 2:
             paths.check_alike(tensors[0], tensors[1], sizes_may_differ=True)
         elif len(numbers) == 2:
@@ -135,6 +141,8 @@ class _Join:
         return self._result(*converted)
 
     def _result(self, *pair: Any) -> _Result:
+        for item in pair:
+            paths.check_plain(item)
         for arm, item in zip(self.arms, pair, strict=True):
             with self.recorder.inside(arm.scope):
                 arm.results.append(self.recorder.adopt(item) if isinstance(item, Tensor) else item)
@@ -170,8 +178,10 @@ class _Join:
         paths.link_aliases(results[:count], self._sources)
         for position, result in enumerate(results[:count]):
             if isinstance(result, Tensor) and paths.storage_of(result).possible_aliases:
-                session().aliasing_at.add(self.recorder.line())
+                session().aliasing_at |= self.tests
                 paths.storage_of(result).may_be_a_view = any(_may_be_a_view(arm.results[position]) for arm in self.arms)
+            if isinstance(result, Tensor) and len({requires_grad(arm.results[position]) for arm in self.arms}) > 1:
+                session().partly_on_tape[private.port_of(result)] = set(self.tests)
         return results
 
     def _sources(self, position: int) -> list[Storage]:

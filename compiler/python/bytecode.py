@@ -279,7 +279,7 @@ def translated(code: CodeType) -> list[Instruction]:
     for index, opcode in enumerate(opcodes):
         line = opcode.positions.lineno or line
         steps = _steps(opcodes, index, code) or [("nop",)]
-        groups[opcode.offset] = [Instruction(op, *(rest or [None]), line, opcode.positions) for op, *rest in steps]  # type: ignore[call-arg, arg-type, misc]
+        groups[opcode.offset] = [Instruction(op, (*rest, None)[0], line, opcode.positions) for op, *rest in steps]
     end = Instruction("return", line=line)
     instructions = [*(item for group in groups.values() for item in group), end]
     for item, following in zip(instructions, instructions[1:], strict=False):

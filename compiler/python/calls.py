@@ -1,5 +1,6 @@
 """Deciding what a call is: Python to interpret, a function with a rule, an op, a pure function, or an eager region.
 
+A rule takes a function's arguments. It gives the result, or a `Tail` for the interpreter to go on with, or `UNSEEN`.
 Code that cannot be seen runs while tracing only if it is known to depend on nothing but its arguments.
 """
 
@@ -26,19 +27,30 @@ import numpy
 import torch
 from torch import Tensor
 
-from kcompile.python import containers, functions, modes, objects, outside, protocols, torch_functions
+from kcompile.python import (
+    containers,
+    functions,
+    iteration,
+    modes,
+    objects,
+    operators,
+    outside,
+    protocols,
+    texts,
+    torch_functions,
+)
 from kcompile.python.collecting import Appender, Collected
 from kcompile.python.frames import Default, Frame, Generator, binder, machine, resume
-from kcompile.python.functions import UNSEEN
 from kcompile.python.layout import layout_of
 from kcompile.python.outside import ATOMS, Handover, is_changing, is_followed, namespace_of, observed
-from kcompile.python.session import Tail, call, session
+from kcompile.python.session import UNSEEN, Tail, call, session
 from kcompile.python.state import IS_IMMUTABLE, attributes_of
 from kcompile.trace import private
 from kcompile.trace.user_code import Author, author_of, is_installed, is_opaque
 from kcompile.trees import leaves
 
-_RULES = objects.RULES | functions.RULES | torch_functions.RULES | {resume: resume}
+_TABLES = (objects, operators, iteration, texts, functions, torch_functions)
+_RULES = {resume: resume} | {function: rule for table in _TABLES for function, rule in table.RULES.items()}
 _HASHED_BY_IDENTITY = (FunctionType, BuiltinFunctionType, type, numpy.ufunc, type(numpy.sum), *objects.METHODS)
 _CACHED = type(functools.lru_cache(print))
 _IS_GENERATOR, _IS_ASYNCHRONOUS = 0x20, 0x380  # flags of code
@@ -244,14 +256,10 @@ def _unseen(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         and package in ("kcompile", "collections")
     ):
         return function(*args, **kwargs)
-    if (
-        isinstance(first, BaseException)
-        and name in ("__init__", "add_note")
-        or name == "__new__"
-        and package == "builtins"
-        and not issubclass(first, (int, float, str, bytes, frozenset))
-    ):  # type: ignore[arg-type]
-        return function(*(map(outside.worded, args) if name != "__new__" else args), **kwargs)
+    if isinstance(first, BaseException) and name in ("__init__", "add_note"):
+        return function(*map(outside.worded, args), **kwargs)
+    if name == "__new__" and package == "builtins" and not issubclass(args[0], (int, float, str, bytes, frozenset)):
+        return function(*args, **kwargs)  # it leaves the arguments to `__init__`
     if package in _ABOUT_CLASSES:
         return function(*(outside.concrete(x) if objects.type_of(x) is str else x for x in args), **kwargs)
     if (

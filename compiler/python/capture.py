@@ -22,7 +22,7 @@ from kcompile.python import lists, modes, outside, protocols
 from kcompile.python.eager_regions import Pending, Site
 from kcompile.python.flow import Tracer
 from kcompile.python.frames import resume
-from kcompile.python.guards import Origin, Place
+from kcompile.python.guards import Origin, Place, tuple_of
 from kcompile.python.history import History
 from kcompile.python.inputs import Inputs
 from kcompile.python.layout import handlers
@@ -34,7 +34,6 @@ from kcompile.python.world import Shadow, World
 from kcompile.trace import private
 from kcompile.trace.blocks import Block
 from kcompile.trace.devices import Target
-from kcompile.trace.generated import tuple_of
 from kcompile.trace.intercept import tracing
 from kcompile.trace.overlap import overlapping, overlaps_itself
 from kcompile.trace.recorder import NeedsWholeStorage, NeedsWholeTensors, Recorder

@@ -204,12 +204,22 @@ def _extend(shadow: Shadow, items: list[Any]) -> None:
 
 
 _ON_KEYS: dict[str, Callable[..., Any]] = {
-    **{"__getitem__": _get_item, "get": _get, "__contains__": Shadow.has, "__len__": _count_keys, "pop": _pop},
-    **{"__setitem__": _set_item, "add": _set_item, "__delitem__": _delete, "remove": _delete},
+    "__getitem__": _get_item,
+    "get": _get,
+    "__contains__": Shadow.has,
+    "__len__": _count_keys,
+    "__setitem__": _set_item,
+    "add": _set_item,
+    "pop": _pop,
+    "__delitem__": _delete,
+    "remove": _delete,
     "discard": lambda shadow, name: shadow.store(name, DELETED),
 }
 _ON_SEQUENCES: dict[str, Callable[..., Any]] = {
-    **{"__getitem__": _item_at, "__setitem__": _set_item_at, "__len__": _count_items, "extend": _extend},
+    "__getitem__": _item_at,
+    "__setitem__": _set_item_at,
+    "__len__": _count_items,
+    "extend": _extend,
     "append": lambda shadow, item: _extend(shadow, [item]),
     "__iadd__": lambda shadow, items: _extend(shadow, items) or shadow.object,  # type: ignore[func-returns-value]
 }

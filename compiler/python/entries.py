@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kcompile.errors import CompileError, message
 from kcompile.python.capture import Captured
+from kcompile.python.guards import tuple_of
 from kcompile.trace import private
-from kcompile.trace.generated import tuple_of
 from kcompile.trace.overlap import overlapping, overlaps_itself
 from kcompile.trace.recorder import current
 from kcompile.trace.symbols import Printer
@@ -32,7 +32,7 @@ def entry_of(captured: Captured, finish: Callable[[Any], Any] | None, on_error: 
         _ = stage.forward.run  # decompositions can add guards
     conditions = inputs.recorder.symbols.conditions()
     _guard_modes(captured)
-    inputs.guard(stage and stage.forward.graph)
+    inputs.guard(stage.forward.graph if stage else None)
     for condition in conditions:
         reason = f"a size or a number changed, so that {inputs.spelled(condition)} no longer holds"
         guards.expect(Printer(inputs.recorder.symbols).doprint(condition), reason, captured.guard_lines.get(condition))

@@ -369,7 +369,9 @@ class Tracer(Machine):
 
         frame.at = pc if not instruction.is_doomed and frame.instruction.op != "jump_if" else frame.at
         with self._forking_on_error():
-            branches.branch(condition, then, otherwise, frame, functools.partial(self._check, barrier))
+            branches.branch(
+                condition, then, otherwise, frame, self._active[-1].tests, functools.partial(self._check, barrier)
+            )
         return None
 
     # ---- loops
@@ -418,7 +420,7 @@ class Tracer(Machine):
             return False
         count = steps.count() - cursor.index
         if not is_unbacked(count) and not (
-            session.may_roll and (count > 0 if isinstance(count, SYMBOLIC) else count + trip.steps > short)
+            session.may_roll and (count > 0 if type(count) in SYMBOLIC else count + trip.steps > short)
         ):
             return False
         # The first step often differs, by giving a variable its type, so a second attempt leaves it out of the loop.

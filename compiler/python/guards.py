@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import itertools
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kcompile.errors import Line
-from kcompile.trace.generated import Source
+from kcompile.trace.symbols import MODULES
 from kcompile.trace.user_code import interpreted_line
 
 SIZES = ("the size ", "a size ")  # how the reasons begin that are about sizes
@@ -56,11 +56,20 @@ class Miss:
 
 class Guards:
     def __init__(self) -> None:
-        self.source = Source()
-        self.constant = self.source.constant
+        self.namespace: dict[str, Any] = dict(MODULES)
+        self._constants: dict[int, str] = {}
         self._checks: list[_Check] = []
         self._known: set[str] = set()
         self._serials = itertools.count()
+
+    def constant(self, value: Any) -> str:
+        """Values reach the generated code as named constants, never as text."""
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"c{len(self._constants)}"
+            self.namespace[name] = value
+        return self._constants[id(value)]
 
     def let(self, place: Place, name: str | None = None) -> Place:
         """The same place, held in a variable."""
@@ -95,11 +104,13 @@ class Guards:
             for item in self._checks
         ]
         # A lookup that fails, or arithmetic that is out of its domain, also means that this is not the call compiled.
-        return self.source.function("args, kwargs, MISS", ["try:", *checks, "except Exception: return MISS", *lines])
+        body = ["def generated(args, kwargs, MISS):", "try:", *checks, "except Exception: return MISS", *lines]
+        exec(compile("\n    ".join(body), "<kcompile call>", "exec"), self.namespace)
+        return self.namespace.pop("generated")
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
         """The first check that fails for a call."""
-        scope = self.source.namespace | {"args": args, "kwargs": kwargs}
+        scope = self.namespace | {"args": args, "kwargs": kwargs}
         for position, check in enumerate(self._checks):
             try:
                 value = scope[check.variable or "_"] = eval(check.expression, scope)
@@ -110,6 +121,10 @@ class Guards:
                 text = check.reason if isinstance(check.reason, str) else "something that it read is gone"
             return Miss(position, text, check.line, check.is_about_sizes or text.startswith(SIZES))
         return None
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 def _shown(value: Any) -> str:

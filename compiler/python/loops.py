@@ -198,6 +198,8 @@ class Roll:
                 paths.give_up_on(slot, reason)
 
     def _carry(self, old: Any, new: Any) -> _Carried:
+        paths.check_plain(old)
+        paths.check_plain(new)
         if isinstance(old, _Carried):
             carried = old
         elif isinstance(new if old is ABSENT else old, (Tensor, *NUMBERS)):

@@ -15,7 +15,7 @@ from torch import Tensor
 from kcompile.python import protocols
 from kcompile.python.collecting import Appender, Collected
 from kcompile.python.frames import Generator
-from kcompile.python.outside import concrete, dictionary, is_changing, lookup, observed
+from kcompile.python.outside import ATOMS, concrete, dictionary, is_changing, lookup, observed
 from kcompile.python.session import Tail, call, session
 from kcompile.python.stand_ins import STRINGS, Identity, Range
 from kcompile.python.state import IS_IMMUTABLE
@@ -97,6 +97,14 @@ def special(owner: Any, name: str) -> Any:
     kind = type(owner) if type(owner) in (Collected, Appender, Generator) else type_of(owner)
     found = in_class(kind, name)
     return None if found is DELETED else bound(found, owner, kind)
+
+
+def own_method(value: Any, *names: str) -> Any:
+    """The first of these methods that the value's class has written in Python."""
+    if type(value) in ATOMS or type(value) in SYMBOLIC or type_of(value) in (Tensor, torch.nn.Parameter):
+        return None
+    found = (in_class(type_of(value), name) for name in names)
+    return next((MethodType(item, value) for item in found if type(item) is FunctionType), None)
 
 
 def get_attribute(owner: Any, name: Any, *default: Any) -> Any:

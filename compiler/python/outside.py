@@ -67,8 +67,8 @@ def dictionary(owner: Any) -> dict[str, Any] | None:
     original = world.originals[id(owner)][1] if id(owner) in world.originals else world.shadow(owner)
     if original is None and isinstance(owner, Tensor):
         if id(owner) not in session().attributes:
-            session().attributes[id(owner)] = owner, (own := {})
-            world.written.append(Holder(own))
+            session().attributes[id(owner)] = owner, {}
+            world.written.append(Holder(session().attributes[id(owner)][1]))
         return session().attributes[id(owner)][1]
     if original is None or (real := attributes_of(original.object)) is None:
         return attributes_of(owner)
@@ -260,8 +260,8 @@ class Handover:
 
     def _object(self, value: Any) -> Any:
         kind, shadow = type(value), self.world.shadows.get(id(value))
-        if self.may_run_eagerly and is_changing(value):
-            session().eagerly(f"a use of {shadow.place.path}", is_clean=False)  # type: ignore[union-attr]
+        if shadow is not None and self.may_run_eagerly and is_changing(value):
+            session().eagerly(f"a use of {shadow.place.path}", is_clean=False)
         if kind is Collected:
             return self.plain(value.data)
         if base_of(kind) not in (None, frozenset) or (kind is MappingProxyType and shadow):

@@ -114,6 +114,15 @@ def check_alike(first: Meta, second: Meta, sizes_may_differ: bool = False) -> No
         raise Unmergeable(f"{describe(first)} on one path and {describe(second)} on another")
 
 
+def check_plain(tensor: Tensor) -> None:
+    """A tensor that a branch or loop gives is a new one, which would lose these."""
+    tracing = session()
+    original = tracing.world.originals.get(id(tensor))
+    is_subclass = original is not None and type(original[1].object) not in (Tensor, torch.nn.Parameter)
+    if is_subclass or id(tensor) in tracing.kinds or tracing.attributes.get(id(tensor), (None, None))[1]:
+        raise Unmergeable("a tensor of a subclass, or with attributes")
+
+
 def check_escapes(meta: Meta, scope: Scope, own: Iterable[Any] = ()) -> None:
     if symbols_in(meta.shape) & (scope.definitions.keys() | symbols_in(own)):
         raise Unmergeable("a tensor whose size is found inside the loop")

@@ -378,7 +378,7 @@ def enumerated(iterator: Any, count: Any) -> Iterator[Any]:
 
 def zipped(iterators: list[Any], strict: bool) -> Iterator[Any]:
     while iterators:
-        items = []
+        items: list[Any] = []
         for iterator in iterators:
             item = next(iterator, MISSING)
             if item is MISSING:

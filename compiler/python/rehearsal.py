@@ -47,7 +47,7 @@ def _steps(request: Request, undo: contextlib.ExitStack) -> Iterator[Any]:
     while True:
         captured = capture(request)
         if captured.raises and not request.path:
-            raise eval(captured.result, captured.inputs.guards.source.namespace)
+            raise eval(captured.result, captured.inputs.guards.namespace)
         if (stage := captured.stage) is not None:
             yield stage.forward
             if stage.is_differentiable and captured.has_backward:

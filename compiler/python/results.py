@@ -18,6 +18,7 @@ from kcompile.python import containers, outside
 from kcompile.python.bytecode import NULL
 from kcompile.python.collecting import Collected, split
 from kcompile.python.frames import Frame, Generator
+from kcompile.python.guards import tuple_of
 from kcompile.python.inputs import Inputs, Lifted, is_lazy_view
 from kcompile.python.protocols import MISSING
 from kcompile.python.sequences import Cursor, Steps
@@ -26,7 +27,6 @@ from kcompile.python.stand_ins import Identity, Quote, Range, Text
 from kcompile.python.state import IS_IMMUTABLE, Holder, attributes_of, base_of, fill, items_of, new_tuple, slots_of
 from kcompile.python.world import APPENDED, DELETED, EQUATABLE, SINGULAR, Shadow, is_field
 from kcompile.trace import private, sparse
-from kcompile.trace.generated import tuple_of
 from kcompile.trace.graph import Meta, Value
 from kcompile.trace.storages import Storage
 from kcompile.trace.symbols import SYMBOLIC, Printer, is_unbacked
@@ -80,6 +80,12 @@ class Results:
         """They define all that the expressions so far mention."""
         if not self.inputs.is_transformed and any(map(self._hides_an_alias, self._tensors)):
             session().assumed_at |= session().aliasing_at
+        partly = {} if self.inputs.is_transformed else session().partly_on_tape
+        for tensor in (
+            tensor for group in self._tensors.values() for _, tensor in group if partly and tensor.requires_grad
+        ):
+            if private.leaves_behind([tensor], partly.keys()) == {id(tensor)} and not tensor.is_leaf:
+                session().assumed_at.update(*partly.values())  # whether it needs a gradient depends on the path
         tensors = [line for storage, group in self._tensors.items() for line in self._tensors_in(storage, group)]
         return [*self._updates, *tensors, *self._lines]
 
@@ -126,6 +132,7 @@ class Results:
         rest = [] if is_deleted or shadow.kind is set and not is_field(key) else [self.expression(value)]
         if is_field(key):
             return f"{self._constant(key.__delete__ if is_deleted else key.__set__)}({', '.join([target, *rest])})"
+        method: Any
         if shadow.is_class:
             method = type.__delattr__ if is_deleted else type.__setattr__
         elif shadow.kind is set:

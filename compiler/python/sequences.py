@@ -92,7 +92,7 @@ def raw_length(items: Any) -> int:
 
 
 def raw_item(items: Any, index: int) -> Any:
-    return next(kind for kind in (list, tuple, type(items)) if isinstance(items, kind)).__getitem__(items, index)  # type: ignore[index]
+    return next(kind for kind in (list, tuple, type(items)) if isinstance(items, kind)).__getitem__(items, index)
 
 
 def length(numbers: Range) -> Any:

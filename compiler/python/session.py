@@ -26,6 +26,8 @@ UNTRACEABLE = (
     private.UnsupportedOperatorException,
 )
 
+UNSEEN: Any = object()  # what a rule gives to have the function itself called, like any that cannot be seen
+
 _local = threading.local()
 
 
@@ -86,6 +88,11 @@ class Tail:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+def instead(function: Any) -> Callable[..., Tail]:
+    """The rule that calls another function with the same arguments."""
+    return lambda *args, **kwargs: Tail(function, args, kwargs)
+
+
 def session() -> Any:
     """The `Session` of this thread, or None."""
     return getattr(_local, "session", None)
@@ -116,6 +123,7 @@ class Session:
         self.wanted_forks: set[Line | None] = set()  # those that an error has passed through
         self.assumed_at: set[Line | None] = set()  # those where a fork would be more exact
         self.aliasing_at: set[Line | None] = set()  # those whose results may share memory with other tensors
+        self.partly_on_tape: dict[Any, set[Line | None]] = {}  # results that need a gradient on some paths only
         self.is_inference = torch.is_inference_mode_enabled()
         self.is_resumed = self.has_rolled = self.has_tried = False
         self.unrolled_because: BaseException | None = None

@@ -55,10 +55,9 @@ def fingerprint(item: Any) -> Any:
     return next(read(item) for kind, read in _FINGERPRINTS.items() if issubclass(type(item), kind))
 
 
-@functools.lru_cache(maxsize=1024)
 def base_of(kind: type) -> Any:
     """The built-in container that a class derives from, if any."""
-    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+    return next(base for base in CONTAINERS if issubclass(kind, base)) if issubclass(kind, CONTAINERS) else None
 
 
 def items_of(container: Any) -> list[Any]:
@@ -91,7 +90,7 @@ class Holder:
 
     def __init__(self, target: Any, keys: Collection[Any] | None = None, name: str = "") -> None:
         self.target, self.keys, self.name = target, keys, name
-        self.base = None if keys is not None else base_of(type(target))
+        self.base: Any = None if keys is not None else base_of(type(target))
         if type(target) is CellType:
             self.keys = [vars(CellType)["cell_contents"]]
 

@@ -20,10 +20,9 @@ from kcompile.errors import CompileError
 from kcompile.python import objects, protocols, torchscript
 from kcompile.python.collecting import Collected, joining, stacking_rows
 from kcompile.python.frames import machine
-from kcompile.python.functions import UNSEEN
 from kcompile.python.inputs import Lifted
 from kcompile.python.outside import Handover, concrete, observed
-from kcompile.python.session import Escape, Interrupt, Region, Tail, Why, call, session
+from kcompile.python.session import UNSEEN, Escape, Interrupt, Region, Tail, Why, call, instead, session
 from kcompile.python.world import DELETED
 from kcompile.trace import generators, private, transformer
 from kcompile.trace.recorder import active, requires_grad
@@ -77,7 +76,8 @@ def _as_subclass(tensor: Tensor, kind: type) -> Tensor:
         raise active().refusal(
             f"{kind.__name__} is a subclass of Tensor that changes what ops do, which cannot be compiled"
         )
-    session().kinds[id(view)] = (view := tensor.view_as(tensor)), kind
+    view = tensor.view_as(tensor)
+    session().kinds[id(view)] = view, kind
     return view
 
 
@@ -325,9 +325,7 @@ RULES: dict[Any, Callable[..., Any]] = {
         for function in (torch.stack, torch.cat, torch.concat, torch.concatenate)
     },
     **dict.fromkeys([checkpoint, torch.ops.higher_order.tag_activation_checkpoint], _without_checkpoint),
-    **dict.fromkeys(
-        [torch.cond, torch.ops.higher_order.cond], lambda *args, **kwargs: Tail(protocols.cond, args, kwargs)
-    ),
+    **dict.fromkeys([torch.cond, torch.ops.higher_order.cond], instead(protocols.cond)),
     **dict.fromkeys([torch.unbind, Tensor.unbind], _unbind),
     **{
         objects.tensor_property: _property,
@@ -340,7 +338,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     },
     torch.nn.Parameter.__new__: _new_parameter,
     transformer.ORDINARY: _encoder_forward,
-    private.OptimizedModule.__call__: lambda *args, **kwargs: Tail(torch.nn.Module.__call__, args, kwargs),
+    private.OptimizedModule.__call__: instead(torch.nn.Module.__call__),
     torch.vstack: _joining(torch.vstack, stacking_rows),
     torch.manual_seed: generators.manual_seed,
     torch.is_inference_mode_enabled: _in_inference_mode,

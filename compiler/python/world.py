@@ -22,7 +22,7 @@ from torch import Tensor
 
 from kcompile.python.bytecode import NULL
 from kcompile.python.frames import Frame, Generator
-from kcompile.python.guards import Guards, Origin, Place, same
+from kcompile.python.guards import Guards, Origin, Place, same, tuple_of
 from kcompile.python.history import Boldness, History, number_key
 from kcompile.python.layout import Layout
 from kcompile.python.protocols import MISSING
@@ -64,7 +64,7 @@ class Shadow(Holder):
         self.stores: dict[Any, Any] = self.target
         self.reads: dict[Any, Any] = {}
         self.is_class = issubclass(type(target), type)
-        self.kind = dict if type(target) is MappingProxyType or self.is_class else base_of(type(target))
+        self.kind: Any = dict if type(target) is MappingProxyType or self.is_class else base_of(type(target))
         self.contents = vars(target) if self.is_class else target
         self.variable = world.guards.constant(self.contents) if self.is_class else place.expression
         self.are_attributes, self.has_read_attributes = self.is_class, False
@@ -313,7 +313,7 @@ class World:
             return value, self.shadows[id(value)].place.expression
         if type(value) is tuple and not _is_plain(value):
             pairs = list(map(self.as_key, value))
-            return tuple(real for real, _ in pairs), f"({''.join(f'{spelled}, ' for _, spelled in pairs)})"
+            return tuple(real for real, _ in pairs), tuple_of(spelled for _, spelled in pairs)
         return value, self.guards.constant(value)
 
     def fields(self, item: Any, place: Place, *names: str) -> Iterator[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
@@ -193,15 +193,19 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def leaves_behind(tensors: list[torch.Tensor]) -> set[int]:
-    """The ids of the leaves that a gradient of these tensors would reach."""
+def port_of(tensor: torch.Tensor) -> tuple[Any, int]:
     with without_torch_function():
-        nodes = {tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None}
-    pending = list(nodes)
+        return tensor.grad_fn, tensor.output_nr
+
+
+def leaves_behind(tensors: list[torch.Tensor], closed: Collection[tuple[Any, int]] = ()) -> set[int]:
+    """The ids of these tensors, and of the leaves that their gradient would reach without passing a `closed` port."""
+    nodes, pending = set(), list(map(port_of, tensors))
     while pending:
-        following = [node for node, _ in pending.pop().next_functions if node is not None and node not in nodes]
-        nodes.update(dict.fromkeys(following))
-        pending += following
+        node, _ = port = pending.pop()
+        if node is not None and node not in nodes and port not in closed:
+            nodes.add(node)
+            pending += node.next_functions
     return {*map(id, tensors), *(id(node.variable) for node in nodes if hasattr(node, "variable"))}
 
 

@@ -144,7 +144,7 @@ COMPOUND = [
     "for item in list(s.window):\n    if {test}:\n        break\n{block}",
     "for i, item in enumerate((1, 2)):\n    if {test}:\n        continue\n{block}",
     "while y.abs().sum() > 8:\n    y = y / 4",
-    "try:\n{block}\nexcept (KeyError, IndexError, AssertionError) as error:\n    notes.append(isinstance(error, KeyError))",
+    "try:\n{block}\nexcept (LookupError, AssertionError) as error:\n    notes.append(isinstance(error, KeyError))",
     "try:\n{block}\nfinally:\n    s.slotted.n += 1",
     "with raised(s) as high:\n{block}",
     "with torch.no_grad():\n{block}",
@@ -162,8 +162,10 @@ s.n += 1 | s.n = 1 | s.rate = 0.25 | s.rate = 1 | s.on = not s.on | s.name = "ta
 s.log.append(3) | s.other = [9] | s.counts["b"] = 4 | s.counts = {"a": 2.0} | s.seen.add(2) | s.recent["r"] = 3
 s.window.append(4) | s.array[0] = 3 | s.event.set() | s.logger.setLevel(10) | s.slotted.n = 5 | State.shared = 3
 s.shared = 4 | s.missing = 6 | GAIN = 3.0 | TABLE["a"] = 1.0 | tick() | s.total.add_(1) | s.options["abc"] = 7
-batch["k"] = 2.0 | batch["k"] = True | batch["extra"] = 2 | s.layer = torch.nn.Tanh() | s.weight.data.mul_(2)
-s.layer.register_forward_hook(lambda m, i, o: o + 1) | State.twice = property(lambda self: 5) | State.bump.__defaults__ = (2,)
+batch["k"] = 2.0 | batch["k"] = True
+batch["extra"] = 2 | s.layer = torch.nn.Tanh() | s.weight = torch.nn.Parameter(s.weight.detach() * 2)
+s.layer.register_forward_hook(lambda m, i, o: o + 1) | State.twice = property(lambda self: 5)
+State.bump.__defaults__ = (2,)
 """
 
 

@@ -1,4 +1,4 @@
-"""The interpreter does what Python does, for each kind of statement and expression. It runs on every supported Python."""
+"""The interpreter does what Python does, for each kind of statement and expression."""
 
 import collections
 import contextlib

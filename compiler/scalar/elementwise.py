@@ -1,0 +1,3 @@
+from kcompile.kernels.elementwise import _Elementwise
+
+__all__ = ["_Elementwise"]

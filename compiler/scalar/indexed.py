@@ -1,0 +1,3 @@
+from kcompile.kernels.indexed import _Indexed
+
+__all__ = ["_Indexed"]

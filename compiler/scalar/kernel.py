@@ -1,0 +1,3 @@
+from kcompile.kernels.kernel import _Kernel
+
+__all__ = ["_Kernel"]
