@@ -124,6 +124,8 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
 def _repeats_a_long_fold(variable: Var, nodes: list[Node]) -> bool:
     """Whether unrolling would make copies of a long fold that share no memory, and only compete for registers."""
     for fold in nodes:
+        if isinstance(fold, Fold) and variable in sizes.free(fold.start) | sizes.free(fold.stop):
+            return True
         if isinstance(fold, Fold) and variable in fold.free and not fold.is_ragged:
             reads = [node for node in walk(fold.value) if isinstance(node, Read) and fold.variable in node.free]
             steps = [sizes.slope(type_of(read.tensor).offset(read.coordinates), variable) for read in reads]

@@ -123,6 +123,8 @@ class _Chooser:
             factor = int(trips) // lanes
         elif any(op.is_ragged for op in inner_loops):
             # Each step walks the ragged loop's indices again, which costs more than running out of registers.
+            if sum(op.is_ragged for op in inner_loops) > 1:  # They run one after another, in the same registers.
+                weight = max(weight / 8, *(sum(map(self.scalar, op.body.block.walk())) for op in inner_loops))
             return lanes * power_of_two(min(min(trips, tuning.MOST_LANES) / lanes, tuning.MOST_RAGGED_WEIGHT / weight))
         elif inner_loops:
             keeps = any(isinstance(op, schedule.KeepOp) for op in inside)
