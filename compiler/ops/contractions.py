@@ -51,7 +51,7 @@ def _contract(b: Call, left: Tensor, right: Tensor, addend: Tensor | None = None
     *batch, row, column, inner = map(Slot, range(left.rank + 1))
     factors = _through_views(left, (*batch, row, inner)), _through_views(right, (*batch, inner, column))
     type = b.tensor_type(left.dtype, (*left.shape[:-1], right.shape[-1]))
-    return Tensor(b.add(ContractOp.of(*factors, left.shape[-1], addend and addend.value, type))[0])
+    return Tensor(b.add(ContractOp.of(*factors, left.shape[-1], addend.value if addend else None, type))[0])
 
 
 @lowers("mm bmm")

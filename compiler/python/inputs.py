@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kcompile import limits
 from kcompile.errors import Error, message
-from kcompile.python.guards import Place
+from kcompile.python.guards import Origin, Place
 from kcompile.python.history import Boldness, extent_key
 from kcompile.python.world import World
 from kcompile.specs import Spec
@@ -135,6 +135,8 @@ class Inputs:
             needs_grad = requires_grad(real) or (private.is_transformed(real) and real.is_floating_point())
         entry = self.recorder.add_input(meta, needs_grad, writable=not is_leaf)
         entry.value.name = place.path
+        if real is not None and place.origin is Origin.STATE and not needs_grad and not self.is_transformed:
+            self.recorder.patterns.offer(entry.value, real, functools.partial(self.history.note, (place.path, "zeros")))
         self.lifted.append(Lifted(place, real, entry, needs_grad))
         return self.lifted[-1]
 
@@ -284,14 +286,18 @@ class Inputs:
             guards.expect(
                 f"{at.expression} == {printer.doprint(size)}", f"the size {at.path} is no longer {self.spelled(size)}"
             )
+        patterns = self.recorder.patterns.close()
         for item in self.lifted if graph is not None else ():
             meta, variable = item.entry.value.meta, item.place.expression
-            if graph.uses(item.entry.value) and not self.is_transformed and all(size != 0 for size in meta.shape):  # type: ignore[union-attr]
+            is_read = graph.uses(item.entry.value) or item.entry.value in patterns  # type: ignore[union-attr]
+            if is_read and not self.is_transformed and all(size != 0 for size in meta.shape):
                 span = printer.number(1 + sum((a - 1) * b for a, b in zip(meta.shape, meta.strides, strict=True)))
                 needed = f"({variable}.storage_offset() + {span}) * {meta.dtype.itemsize}"
                 guards.expect(
                     f"{variable}.untyped_storage().nbytes() >= {needed}", f"{item.place.path} lost its memory"
                 )
+            if pattern := patterns.get(item.entry.value):
+                guards.expect(f"{constant(pattern.holds_for)}({variable})", f"a zero of {item.place.path} changed")
 
     def spelled(self, expression: Any) -> str:
         """A size or a condition, as the user would write it."""

@@ -231,6 +231,7 @@ class Dispatch(private.TorchDispatchMode):
         tensor = aten.lift_fresh.default(real) if number is not None else self.recorder.fake(meta)
         target, args, kwargs = (Constant(kept), (), {}) if number is None else _full(meta, number)
         value = self.recorder.emit(target, args, kwargs, [meta]).results[0]
+        self.recorder.patterns.offer(value, kept)
         self.recorder.own(tensor, value)
         return tensor
 

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 
-from kcompile.trace.graph import Bind, Constant, Control, Graph, Meta, Node, Output, Require, Value
+from kcompile.trace.graph import Bind, Constant, Control, Generated, Graph, Meta, Node, Output, Require, Value
 from kcompile.trace.private import OpOverload
 from kcompile.trace.symbols import SYMBOLIC, Symbols, qualified
 
@@ -95,6 +95,8 @@ class Fingerprint:
         if isinstance(target, Require):
             self.errors |= target.own_error
             return self._joined("require", (target.error is AssertionError, target.text, target.is_assumption))
+        if isinstance(target, Generated) and target.key is not None:
+            return target.key
         if isinstance(target, Constant):
             self.constants.append(target.tensor)
         elif not isinstance(target, Bind):

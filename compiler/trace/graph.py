@@ -93,10 +93,11 @@ class Node:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     line: Line | None
-    order: int
+    order: float
     results: list[Any] = field(default_factory=list)
     needs: dict[sympy.Symbol, Node | None] = field(default_factory=dict)  # None: from outside the graph
     binds: frozenset[sympy.Symbol] = frozenset()
+    is_final: bool = False  # a program may hold it, so `algebra` no longer redefines it
 
     @property
     def operands(self) -> list[Value]:
@@ -300,3 +301,4 @@ class Generated:
     name: str
     lower: Callable[..., Sequence[Any]]
     again: Callable[..., Sequence[Any]] | None = None  # runs it on traced tensors, which `vmap` may have batched
+    key: str | None = None  # for the disk cache: all that `lower` depends on, beside its arguments

@@ -32,6 +32,7 @@ from kcompile.trace.graph import (
     mapped,
     same_extents,
 )
+from kcompile.trace.patterns import Patterns
 from kcompile.trace.storages import Alias, Input, Scope, Storage
 from kcompile.trace.symbols import Symbols, settled, symbols_in
 from kcompile.trace.user_code import user_line
@@ -81,6 +82,7 @@ class Recorder:
         self.is_strict = False  # library calls will be refused, so a rule that has the choice makes none
         self.count = self.draws = 0  # of nodes, and of those that are random
         self.sparse_gradients: dict[Value, Any] = {}  # the entries of those that eager would hold as sparse tensors
+        self.patterns = Patterns()
         self.aliases: dict[int, Alias] = {}
         self._storages: dict[int, Storage] = {}
         self._order = itertools.count()

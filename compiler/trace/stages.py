@@ -18,7 +18,7 @@ from kcompile.runtime import program
 from kcompile.runtime.arguments import Run
 from kcompile.runtime.autograd import Step
 from kcompile.runtime.program import Mask, Node, Order, Routing
-from kcompile.trace import blocks, private, tape
+from kcompile.trace import algebra, blocks, private, tape
 from kcompile.trace.blocks import BatchedBlock, Block, selected
 from kcompile.trace.devices import Placement
 from kcompile.trace.executables import Executable, made_once
@@ -103,8 +103,11 @@ class Stage:
                 derivatives.append(self._derivative(part, self._all_given(part), create_graph=False))
             except Exception as error:
                 failure = failure or error
+        graph = self.block.graph
+        joint = self._slice(graph.inputs, *derivatives)
+        outputs = [*graph.outputs, *self.writes.values(), *joint.outputs]
+        algebra.rewrite(Graph(joint.inputs, outputs, graph.effects), self.recorder, self.placement)
         if derivatives:
-            graph = self.block.graph
             joint = self._slice(graph.inputs, *derivatives)
             self._saved = saved_values(graph, joint, self._boundary, self.writes, self.recorder.symbols)
             for needs in (item.needs for item in (*joint.nodes, *joint.outputs) if not isinstance(item, Value)):
@@ -267,6 +270,8 @@ class Stage:
     def _first_order(self, node: Node, given: Mask, orders: tuple[Order | None, ...]) -> tuple[Executable, Routing]:
         with LOCK:
             derivative = self._derivative(self._part_of(node), given, create_graph=False)
+            at_hand = [*self._saved, *self.block.graph.inputs]
+            algebra.rewrite(self._slice(at_hand, derivative), self.recorder, self.placement)
             read, count = self._reading(node, derivative, all_saved=False), len(self.block.ports)
             slots = {value: node.saved[at] for at, value in read.items() if at < len(node.saved)}
             layouts = {value: self.forward.results[slot - count] for value, slot in slots.items() if slot >= count}
