@@ -53,19 +53,21 @@ class KernelOp(FormattedOp):
         """What each result holds before the kernel runs: a tensor, a number everywhere, or nothing in particular."""
         return [None] * len(self.results)
 
+    @property
+    def binds(self) -> Sequence[Size]:
+        """The symbols that get their values inside the kernel, and not from its launch."""
+        return ()
 
-@irdl_op_definition
-class NestOp(KernelOp):
-    """Each result has a combiner and a start. Without a start, the updates must `set` every element."""
 
-    name = "loops.nest"
+class CombiningOp(KernelOp):
+    """Each result has a combiner and a start. Without a start, the body must `set` every element."""
+
     tensors = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
     combiners = prop_def(ArrayAttr[StringAttr])
     starts = prop_def(ArrayAttr[NumberAttr | NoneType | UnitAttr])
     """A unit stands for the next operand."""
     body = region_def("single_block")
-    traits = traits_def(NoTerminator())
 
     @classmethod
     def of(
@@ -74,6 +76,7 @@ class NestOp(KernelOp):
         combiners: Sequence[str],
         inits: Sequence[SSAValue | Number | None],
         body: Block,
+        **domain: Attribute,
     ) -> Self:
         starts = [
             UnitAttr() if isinstance(init, SSAValue) else NoneType() if init is None else NumberAttr(init)
@@ -82,7 +85,7 @@ class NestOp(KernelOp):
         return cls.create(
             operands=[init for init in inits if isinstance(init, SSAValue)],
             result_types=types,
-            properties={"combiners": ArrayAttr(map(StringAttr, combiners)), "starts": ArrayAttr(starts)},
+            properties={"combiners": ArrayAttr(map(StringAttr, combiners)), "starts": ArrayAttr(starts), **domain},
             regions=[Region(body)],
         )
 
@@ -116,7 +119,15 @@ class NestOp(KernelOp):
         with printer.in_parens():
             printer.print_list(zip(self.combiners, self.inits, strict=True), print_result)
         syntax.print_result_types(printer, self)
+        self.print_domain(printer)
         syntax.print_body(printer, self, self.body)
+
+    def print_domain(self, printer: Printer) -> None:
+        """What stands between the types and the body."""
+
+    @classmethod
+    def parse_domain(cls, parser: Parser) -> dict[str, Attribute]:
+        return {}
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -127,11 +138,18 @@ class NestOp(KernelOp):
             return combiner, parser.parse_optional_operand() or syntax.parse_number(parser)
 
         results = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_result)
-        types = syntax.parse_result_types(parser)
+        types, domain = syntax.parse_result_types(parser), cls.parse_domain(parser)
         attributes, body = syntax.parse_body(parser)
-        op = cls.of(types, [result[0] for result in results], [result[1] for result in results], body.detach_block(0))
+        combiners, inits = [result[0] for result in results], [result[1] for result in results]
+        op = cls.of(types, combiners, inits, body.detach_block(0), **domain)
         op.attributes = attributes
         return op
+
+
+@irdl_op_definition
+class NestOp(CombiningOp):
+    name = "loops.nest"
+    traits = traits_def(NoTerminator())
 
 
 class LoopOp(IndexedOp):

@@ -7,12 +7,29 @@ from collections.abc import Iterable, Iterator
 from xdsl.ir import Operation
 
 from kcompile.dialects import loops, scalars, sizes
-from kcompile.dialects.schedule import ATTRIBUTES, KernelPlan, LoopPlan, OpPlan, Sharing, Store, Tail, Way
+from kcompile.dialects.schedule import (
+    ATTRIBUTES,
+    KernelPlan,
+    LoopPlan,
+    OpPlan,
+    Plan,
+    ProductPlan,
+    Sharing,
+    Store,
+    Tail,
+    Way,
+)
 from kcompile.dialects.sizes import Size, Slot
-from kcompile.dialects.types import DType
+from kcompile.dialects.tiles import ProductOp, TilesOp
+from kcompile.dialects.types import DType, type_of
 
 _ON_A_GPU = (Sharing.GRID, Sharing.TEAM)
 _OVERWRITING = (Store.RACING, Store.ELECTED)
+_PLANS: list[tuple[type, type[Plan]]] = [
+    (loops.KernelOp, KernelPlan),
+    (loops.LoopOp, LoopPlan),
+    (ProductOp, ProductPlan),
+]
 
 
 def updates_in(op: Operation) -> dict[int, list[loops.UpdateOp]]:
@@ -91,12 +108,15 @@ def longest_hold(update: loops.UpdateOp) -> int:
 def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]]:
     """Each is an op, whether it is sound, and what is wrong with it if not."""
     for op in kernel.walk():
-        kind = KernelPlan if op is kernel else LoopPlan if isinstance(op, loops.LoopOp) else OpPlan
+        kind = next((kind for ops, kind in _PLANS if isinstance(op, ops)), OpPlan)
         for name, attribute in op.attributes.items():
             known = isinstance(attribute, ATTRIBUTES[kind]) if name == "schedule" else (op, name) == (kernel, "reason")
             yield op, known, f"'{name} = {attribute}' is no schedule: write schedule = #{ATTRIBUTES[kind].name}<...>"
     plan = KernelPlan.of(kernel)
     yield kernel, len(plan.results) in (0, len(kernel.results)), "each result needs one plan"
+    if isinstance(kernel, TilesOp):
+        yield from _of_tiles(kernel, plan)
+        return
     trees = [LoopPlan.of(op).threads for region in kernel.regions for op in region.ops if isinstance(op, loops.ForOp)]
     yield kernel, not plan.block or set(trees) <= {Sharing.GRID}, "a race: every block would run a loop without a grid"
     yield kernel, trees.count(Sharing.DYNAMIC) <= 1, "a kernel hands out the ranges of only one loop on demand"
@@ -121,6 +141,32 @@ def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]
             yield op, OpPlan.of(op).way is not Way.RUNS or op.combiner != "set", "only accumulations combine in runs"
         elif isinstance(op, scalars.ReadOp) and OpPlan.of(op).way is Way.TABLE:
             yield op, isinstance(op.accessed.numel, int) and op.accessed.is_dense, "a table is dense and of fixed size"
+
+
+def _of_tiles(tiles: TilesOp, plan: KernelPlan) -> Iterator[tuple[Operation, object, str]]:
+    """Threads share the tiles, so one thread runs all of a stage."""
+    yield tiles, plan.tile > 0, "a tile has at least one row"
+    for target, (value, combiner) in enumerate(zip(tiles.yielded, tiles.combiners, strict=True)):
+        result = plan.result(target)
+        stores = [Store.PLAIN] if combiner.data == "set" else [Store.PRIVATE, *[Store.PLAIN] * (plan.threads == 1)]
+        yield tiles, result.store in stores, f"a race: threads that share tiles need a {stores[0]} result {target}"
+        is_sum = (combiner.data, type_of(value).dtype) == ("add", DType.F32) and isinstance(value.owner, loops.NestOp)
+        yield tiles, is_sum or not result.wide, "only a nest's sum of f32 can be widened"
+    for stage in tiles.stages:
+        if isinstance(stage, ProductOp):
+            product = ProductPlan.of(stage)
+            covered = sum(panels.columns * panels.count for panels in product.panels)
+            fits = all(0 < product.lanes <= each.columns and each.rows > 0 < each.count for each in product.panels)
+            fits = fits and covered == type_of(stage.result).shape[1] if product.panels else product.lanes == 1
+            yield stage, fits, "panels must cover the columns, and each must hold a vector"
+            is_in_order = product.packed or product.lanes == 1 or type_of(stage.right).strides[1] == 1
+            yield stage, is_in_order, "a right factor with gaps in its rows must be packed"
+            yield stage, not (product.packed and tiles.is_ancestor(stage.right.owner)), "only a weight can be packed"
+        else:
+            shared = any(
+                LoopPlan.of(op).threads is not Sharing.NONE for op in stage.walk() if isinstance(op, loops.LoopOp)
+            )
+            yield stage, not shared and "schedule" not in stage.attributes, "a stage has no threads of its own"
 
 
 def _of_loop(loop: loops.LoopOp, kernel: KernelPlan) -> Iterator[tuple[object, str]]:

@@ -143,6 +143,7 @@ class KernelPlan(Plan):
     stream_from: int = 0
     sort: Sort = Sort.NONE
     brief: bool = False  # it takes microseconds, and so keeps Python's lock
+    tile: int = 1  # the most rows in a tile
 
     def result(self, target: int) -> ResultPlan:
         return self.results[target] if self.results else _DEFAULTS[ResultPlan]
@@ -173,6 +174,24 @@ class OpPlan(Plan):
     each_lane: bool = False  # a prefetch is made for one lane after another
 
 
+@dataclass(frozen=True)
+class Panels(Plan):
+    """`count` ranges of a product's columns, side by side. A block of `rows` by `columns` is summed in registers."""
+
+    rows: int = 1
+    columns: int = 1
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class ProductPlan(Plan):
+    """Without panels, a product is summed one element at a time."""
+
+    lanes: int = 1
+    panels: tuple[Panels, ...] = ()
+    packed: bool = False  # before its first tile, each thread copies the right factor so that a panel is contiguous
+
+
 class PlanAttr(Data[Plan]):
     kind: ClassVar[type[Plan]]
 
@@ -187,7 +206,7 @@ class PlanAttr(Data[Plan]):
 _DEFAULTS: dict[type[Plan], Any] = {kind: kind() for kind in Plan.__subclasses__()}
 ATTRIBUTES: dict[type[Plan], Any] = {
     kind: irdl_attr_definition(type(f"{kind.__name__}Attr", (PlanAttr,), {"name": f"schedule.{name}", "kind": kind}))
-    for name, kind in (("kernel", KernelPlan), ("loop", LoopPlan), ("op", OpPlan))
+    for name, kind in (("kernel", KernelPlan), ("loop", LoopPlan), ("op", OpPlan), ("product", ProductPlan))
 }
 
 

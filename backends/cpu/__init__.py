@@ -13,6 +13,7 @@ from kcompile.backends.cpu import machine, tuning
 from kcompile.backends.cpu.code import CpuCode, CpuRunner
 from kcompile.backends.cpu.schedule import PASSES
 from kcompile.backends.cpu.schedule.grouping import GroupScatters
+from kcompile.backends.cpu.tiling import TileRows
 
 
 class CpuBackend(Backend):
@@ -24,6 +25,9 @@ class CpuBackend(Backend):
 
     def before_fusion(self) -> Sequence[ModulePass]:
         return [GroupScatters()]
+
+    def before_buffers(self) -> Sequence[ModulePass]:
+        return [TileRows()]
 
     def schedule(self) -> Sequence[ModulePass]:
         return [step() for step in PASSES]
@@ -40,4 +44,4 @@ class CpuBackend(Backend):
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:
-        return [GroupScatters, *PASSES]
+        return [GroupScatters, TileRows, *PASSES]

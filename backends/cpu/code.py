@@ -12,10 +12,11 @@ import torch
 
 from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
 from kcompile.backends.cpu import interrupts, machine, memory
-from kcompile.backends.cpu.emit import frame, nests, sorting
+from kcompile.backends.cpu.emit import frame, nests, sorting, tiles
 from kcompile.backends.llvm.function import Module
 from kcompile.dialects import loops, sizes
 from kcompile.dialects.schedule import KernelPlan, Sort
+from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
 from kcompile.failures import Site
@@ -26,6 +27,8 @@ _ENTRY = {False: ctypes.CFUNCTYPE, True: ctypes.PYFUNCTYPE}
 
 def _kind(kernel: Kernel) -> Any:
     """The module that can `emit` the kernel, and knows its `scratch` memory."""
+    if isinstance(kernel.op, TilesOp):
+        return tiles
     return sorting if KernelPlan.of(kernel.op).sort is Sort.COUNTING else nests
 
 
@@ -47,9 +50,9 @@ class CpuCode(Code):
         return self.llvm if stage == "llvm" else machine.assembly(self.llvm, self.processor)
 
     def scratch_bytes(self, kernel: Kernel) -> int:
-        each, spared = _kind(kernel).scratch(kernel.op)
         most = sizes.estimate(KernelPlan.of(kernel.op).threads, kernel.hints)
-        return sizes.estimate(each, kernel.hints) * (max(min(most, torch.get_num_threads()), 1) - spared)
+        threads = max(min(most, torch.get_num_threads()), 1)
+        return sizes.estimate(_kind(kernel).scratch(kernel.op, threads), kernel.hints)
 
     @functools.cached_property
     def _machine_code(self) -> bytes:
@@ -81,13 +84,13 @@ def _launch(kernel: Kernel) -> tuple[Any, ...]:
     numbers = [f"v{number}" for number in range(len(kernel.numbers))]
     symbols: dict[sizes.Atom, str] = {symbol: f"n{number}" for number, symbol in enumerate(kernel.symbols)}
     formats = "".join("d" if dtype_of(number).is_float else "q" for number in kernel.numbers)
-    each, spared = _kind(kernel).scratch(kernel.op)
+    team = sizes.Slot(0)
     lines, threads, scratch = [], "1", "0"
     if frame.is_threaded(kernel):
         most = sizes.spell(KernelPlan.of(kernel.op).threads, symbols.__getitem__)
         lines, threads = [f"threads = max(min(get_num_threads(), {most}), 1)"], "threads"
-    if each != 0 and (threads != "1" or not spared):
-        size = f"({sizes.spell(each, symbols.__getitem__)}) * ({threads} - {spared})"
+    if (needed := _kind(kernel).scratch(kernel.op, 1 if threads == "1" else team)) != 0:
+        size = sizes.spell(needed, {**symbols, team: threads}.__getitem__)
         lines, scratch = [*lines, f"scratch = empty(({size},), (1,), uint8)"], "scratch.data_ptr()"
     arguments = ", ".join(
         [threads, scratch, *(f"{tensor}.data_ptr()" for tensor in tensors), *numbers, *symbols.values()]

@@ -38,6 +38,10 @@ class Processor:
         return self.vector_bytes // 4
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def has_masks(self) -> bool:
         """Whether any load or store can skip lanes at no cost."""
         return {"avx512f", "avx512bw", "avx512vl", "avx512dq"} <= self.features

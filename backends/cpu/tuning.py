@@ -28,6 +28,25 @@ def smallest_sorted_destination() -> int:
     return machine.caches()[1]
 
 
+def largest_weight() -> int:
+    """Every tile reads all of a weight. Past the second-level cache, the library's blocking of it wins."""
+    return machine.caches()[2]
+
+
+def tile_bytes() -> int:
+    """The rows that are in use at once share the second-level cache with the weights."""
+    return machine.caches()[2] // 4
+
+
+# ---- Tiles of rows ----
+FEWEST_TILED_ROWS = 256  # Packing a weight costs as much as multiplying 30 rows by it, and each thread does so.
+WIDEST_TILED_ROW = 1024  # Elements. A longer panel of a weight leaves the first-level cache.
+TILE_STEP = 24  # Rows. Blocks of 4, 6 and 8 rows all divide it.
+LARGEST_TILE = 96  # A weight's gradient is loaded and stored once a tile, which then takes under a tenth of its time.
+MOST_BLOCK_ROWS = 8  # Each needs a register for its address.
+MOST_STAGES = 48  # LLVM's time grows faster than a function's length.
+SCATTERED_PER_COLUMN = 2  # A scatter that spreads a product's row further than this gains more from sorting.
+
 # ---- Sorting a scatter's index ----
 NARROWEST_SORTED_ROW = 128  # Bytes. Sorting costs about 2 ns a key, which a row of two cache lines repays.
 MOST_ROWS_PER_KEY = 4  # Every destination row is visited, so most should have something coming.

@@ -31,16 +31,20 @@ def _copies(nest: loops.KernelOp) -> dict[int, tuple[Size, DType]]:
     return {**found, -1: (start, DType.U8)}
 
 
-def scratch(nest: loops.KernelOp) -> tuple[Size, int]:
-    """The bytes of scratch memory for each thread, and how many threads need none."""
-    # The first thread accumulates right in the result, unless that is too narrow.
-    return _copies(nest)[-1][0], 0 if any(result.wide for result in KernelPlan.of(nest).results) else 1
+def _spared(nest: loops.KernelOp) -> int:
+    """How many threads need no copies: the first accumulates right in the result, unless that is too narrow."""
+    return 0 if any(result.wide for result in KernelPlan.of(nest).results) else 1
+
+
+def scratch(nest: loops.KernelOp, threads: Size) -> Size:
+    """The bytes of scratch memory for a team of so many threads."""
+    return _copies(nest)[-1][0] * (threads - _spared(nest))
 
 
 def emit(frame: Frame) -> None:
     """Also serves a procedure, which has no results to start or merge."""
     kernel, plan = frame.kernel.op, KernelPlan.of(frame.kernel.op)
-    results, indices = _Results(frame), LaneIndices(frame)
+    results, indices = Results(frame), LaneIndices(frame)
     memory = VectorMemory(indices, results.start())
     emitter, steps = Emitter(frame.code, frame, indices, memory, VectorLoops(memory)), [VectorStep(frame.numbers)]
     ops = list(kernel.regions[0].block.ops)
@@ -61,18 +65,20 @@ def emit(frame: Frame) -> None:
     results.merge_copies()
 
 
-class _Results:
+class Results:
+    """Starts a kernel's results, and merges the threads' private copies of them."""
+
     def __init__(self, frame: Frame) -> None:
         self.frame, self.code, self.kernel, self.nest = frame, frame.code, frame.kernel, frame.kernel.op
         self.plan, self.copies = KernelPlan.of(self.nest), _copies(self.nest)
 
     def combiner(self, target: int) -> str:
-        assert isinstance(self.nest, loops.NestOp)
+        assert isinstance(self.nest, loops.CombiningOp)
         return self.nest.combiners.data[target].data
 
     def copy_of(self, target: int, thread: Value) -> str:
         code = self.code
-        each, spared = scratch(self.nest)
+        each, spared = self.copies[-1][0], _spared(self.nest)
         start = code.apply("mul", code.apply("sub", thread, spared), self.frame.extent(each))
         return code.element(
             self.frame.scratch(), DType.U8, code.apply("add", start, self.frame.extent(self.copies[target][0]))
@@ -143,7 +149,7 @@ class _Results:
         buffer, init, kept_as = self.kernel.launch.buffers[target], self.nest.inits[target], self.copies[target][1]
         dtype, combiner = type_of(buffer).dtype, self.combiner(target)
         first_copy = self.copy_of(target, constant(0))
-        each = self.frame.extent(scratch(self.nest)[0])
+        each = self.frame.extent(self.copies[-1][0])
 
         def step(position: Value, lanes: int) -> None:
             address = code.element(self.frame.pointers[buffer], dtype, position)

@@ -9,8 +9,8 @@ from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, dtype_of, type_of
 
 
-def scratch(group: loops.KernelOp) -> tuple[Size, int]:
-    return padded_bytes(type_of(group.results[0]).numel, dtype_of(group.results[0])), 0
+def scratch(group: loops.KernelOp, threads: Size) -> Size:
+    return threads * padded_bytes(type_of(group.results[0]).numel, dtype_of(group.results[0]))
 
 
 def emit(frame: Frame) -> None:
@@ -18,7 +18,7 @@ def emit(frame: Frame) -> None:
     assert isinstance(group, loops.GroupOp)
     offsets, order = (frame.pointers[buffer] for buffer in frame.kernel.launch.buffers)
     keys, dtype = type_of(group.keys), dtype_of(group.offsets)
-    groups, each = frame.extent(type_of(group.offsets).shape[0] - 1), frame.extent(scratch(group)[0])
+    groups, each = frame.extent(type_of(group.offsets).shape[0] - 1), frame.extent(scratch(group, 1))
     stride, memory = frame.extent(keys.strides[0]), frame.scratch()
 
     def counters(thread: Value) -> str:

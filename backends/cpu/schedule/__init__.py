@@ -1,7 +1,8 @@
 """The CPU's schedule, as passes over kernels that stand in their launches.
 
-`cpu-schedule` shapes the loops and gives them lanes and threads. `cpu-plan-loops` and `cpu-plan-accesses` then say how
-each loop ends and accumulates, and how each access reaches memory. `tuning` holds the constants of all three.
+`cpu-schedule` shapes a nest's loops and gives them lanes and threads, and `cpu-plan-tiles` does so for tiles of rows.
+`cpu-plan-loops` and `cpu-plan-accesses` then say how each loop ends and accumulates, and how each access reaches
+memory. `tuning` holds the constants of them all.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from xdsl.passes import ModulePass
 
 from kcompile.backend import Kernel
 from kcompile.backends.cpu import machine
-from kcompile.backends.cpu.schedule import accesses, choosing, loop_plans
+from kcompile.backends.cpu.schedule import accesses, choosing, loop_plans, tiles
 from kcompile.dialects.host import hints_around
 from kcompile.dialects.launches import LaunchOp
 from kcompile.dialects.queries import outermost, runs_on
@@ -37,6 +38,10 @@ class ScheduleCpu(_KernelPass):
     name, plan = "cpu-schedule", staticmethod(choosing.plan)
 
 
+class PlanTiles(_KernelPass):
+    name, plan = "cpu-plan-tiles", staticmethod(tiles.plan)
+
+
 class PlanLoops(_KernelPass):
     name, plan = "cpu-plan-loops", staticmethod(loop_plans.plan)
 
@@ -45,4 +50,4 @@ class PlanAccesses(_KernelPass):
     name, plan = "cpu-plan-accesses", staticmethod(accesses.plan)
 
 
-PASSES = (ScheduleCpu, PlanLoops, PlanAccesses)
+PASSES = (ScheduleCpu, PlanTiles, PlanLoops, PlanAccesses)

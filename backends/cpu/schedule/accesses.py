@@ -13,11 +13,13 @@ from kcompile.backend import Kernel
 from kcompile.backends.cpu import neighbours, tuning
 from kcompile.dialects import loops, races, scalars, schedule
 from kcompile.dialects.schedule import KernelPlan, LoopPlan, OpPlan, Way
+from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import dtype_of
 
 
 def plan(kernel: Kernel, vector_bytes: int) -> None:
-    for region in kernel.op.regions:
+    stages = kernel.op.stages if isinstance(kernel.op, TilesOp) else [kernel.op]
+    for region in (region for stage in stages for region in stage.regions):
         _Lanes().block(region.block)
     # A kernel that moves more than the caches hold gains nothing from leaving its results in them.
     moved, least = kernel.moved_bytes, tuning.streamed_bytes()

@@ -28,7 +28,7 @@ from kcompile.nests.writer import Tuning, write_nest
 def plan(kernel: Kernel, vector_bytes: int) -> None:
     op, hints = kernel.op, kernel.hints
     if isinstance(op, loops.NestOp):
-        scheduled, cost = _cheapest(read_nest(op), hints, vector_bytes)
+        scheduled, cost = cheapest(read_nest(op), hints, vector_bytes)
         Rewriter.replace_op(op, scheduled)
         sharing.share_nest(scheduled, hints, cost)
     elif isinstance(op, loops.GroupOp):
@@ -39,7 +39,7 @@ def plan(kernel: Kernel, vector_bytes: int) -> None:
         KernelPlan.amend(kernel.op, threads=1)
 
 
-def _cheapest(nest: Nest, hints: Mapping[str, int], vector_bytes: int) -> tuple[loops.NestOp, float]:
+def cheapest(nest: Nest, hints: Mapping[str, int], vector_bytes: int) -> tuple[loops.NestOp, float]:
     tried: list[tuple[loops.NestOp, float]] = []
     for shaped in shaping.shapes(nest, hints):
         transforms.combine_updates(shaped)

@@ -21,6 +21,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from kcompile.backends.cpu import tuning
+from kcompile.backends.cpu.tiling.stages import follows_a_product
 from kcompile.dialects import loops, primitives, scalars, sizes
 from kcompile.dialects.host import hints_around
 from kcompile.dialects.queries import outermost, runs_on
@@ -55,7 +56,8 @@ class GroupScatters(ModulePass):
         for nest_op in outermost(op, loops.NestOp):
             if len(nest_op.results) == 1 and nest_op.combiners.data[0].data != "set" and runs_on(nest_op, "cpu"):
                 nest = read_nest(nest_op)
-                if rows := _as_rows(nest.results[0]):
+                # Tiles take the rows in their own order, and then need no tensor of them all.
+                if (rows := _as_rows(nest.results[0])) and not follows_a_product(nest_op, nest):
                     scatters.setdefault((nest_op.parent, rows.key), []).append((nest_op, nest, rows))
         for found in scatters.values():
             first, hints = found[0][0], hints_around(found[0][0])

@@ -36,7 +36,7 @@ def share_nest(nest: loops.NestOp, hints: Mapping[str, int], cost: float) -> Non
     trees = [op for op in nest.body.block.ops if isinstance(op, loops.ForOp)]
     extents = [inner.extent for inner in nest.walk() if isinstance(inner, loops.LoopOp)]
     is_fixed = all(isinstance(extent, int) for extent in extents)
-    wide = _long_sums(nest, hints)
+    wide = long_sums(nest, hints)
     private = set(wide)
     if is_fixed and cost < tuning.BRIEF and not any(isinstance(op, loops.WhileOp) for op in nest.walk()):
         KernelPlan.amend(nest, brief=True)
@@ -63,7 +63,7 @@ def _iterations(loop: loops.LoopOp) -> Size:
     return loop.extent * (sum(whole) or 1) + (ragged if isinstance(loop.parent_op(), loops.NestOp) else 0)
 
 
-def _long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
+def long_sums(nest: loops.NestOp, hints: Mapping[str, int]) -> list[int]:
     """Eager sums f32 in cascades; to be as accurate, we sum in f64."""
     return [
         target
