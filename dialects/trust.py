@@ -13,6 +13,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from kcompile.dialects import launches, loops, scalars, scatter, sizes, tensor
 from kcompile.dialects.queries import captured
 from kcompile.dialects.races import updates_in
+from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import INDEX, DType, dtype_of, type_of
 
 _UNPROVED = "nothing proves that this index is in range: only one that the compiler made can be given"
@@ -57,6 +58,8 @@ def _sources(value: SSAValue) -> list[SSAValue] | None:
     if isinstance(op, loops.NestOp) and isinstance(value, OpResult):
         init, updates = op.inits[value.index], updates_in(op).get(value.index, [])
         return [*[init] * isinstance(init, SSAValue), *(update.value for update in updates)]  # type: ignore[list-item]
+    if isinstance(op, TilesOp) and isinstance(value, OpResult):
+        return [*op.operands, op.yielded[value.index]]
     if isinstance(op, loops.FoldOp | loops.WhileOp):
         assert op.body.block.last_op is not None
         return [*op.operands, *op.body.block.last_op.operands]

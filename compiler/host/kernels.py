@@ -60,7 +60,7 @@ class Kernel:
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
-        return sizes.symbols(sizes_in(self.launch))
+        return [symbol for symbol in sizes.symbols(sizes_in(self.launch)) if symbol not in self.op.binds]
 
     @functools.cached_property
     def lines(self) -> list[Line]:

@@ -70,7 +70,7 @@ def _reads_only_where_it_stores(kernel: Operation, target: int, tensor: SSAValue
     updates = [op for op in inside if isinstance(op, loops.UpdateOp) and op.target.data == target]
     if not reads:
         return True
-    if len(updates) != 1 or updates[0].is_indirect:
+    if len(updates) != 1 or updates[0].is_indirect or not isinstance(kernel, loops.NestOp):
         return False
     (update,) = updates
     loop, depth = update.parent_op(), 0

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.passes import ModulePass
 
 from kcompile.backend import Backend
-from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, tensor
+from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, tensor, tiles
 from kcompile.passes.buffers import AllocateBuffers
 from kcompile.passes.fusion import Fuse
 from kcompile.passes.inline_views import InlineViews
@@ -73,7 +73,7 @@ def context() -> Context:
     ours = Context()
     for dialect in (Builtin, tensor.Tensor, scatter.Scatter, loops.Loops, schedule.Schedule, host.Host):
         ours.load_dialect(dialect)
-    for op in (*procedures.OPS, contraction.ContractOp):
+    for op in (*procedures.OPS, *tiles.OPS, contraction.ContractOp):
         ours.load_op(op)
     return ours
 

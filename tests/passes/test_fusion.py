@@ -62,7 +62,7 @@ def test_a_scatter_is_complete_before_it_is_read(target):
 
 
 def test_a_library_call_divides_kernels_and_says_so():
-    explanation = kcompile.explain(lambda x: (x.exp() @ x.t()).relu(), kcompile.spec("f32[256,256]"))
+    explanation = kcompile.explain(lambda x: (x.exp() @ x.t()).relu(), kcompile.spec("f32[2048,2048]"))
     assert (len(explanation.kernels), len(explanation.library_calls)) == (2, 1)
     assert "aten.mm" in explanation.kernels[0].reason
 
