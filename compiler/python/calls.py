@@ -10,6 +10,7 @@ import builtins
 import contextvars
 import datetime
 import functools
+import operator
 import os
 import pathlib
 import random
@@ -56,21 +57,19 @@ _CACHED = type(functools.lru_cache(print))
 _IS_GENERATOR, _IS_ASYNCHRONOUS = 0x20, 0x380  # flags of code
 
 _PURE = {
-    *"builtins math cmath operator itertools functools collections heapq bisect struct re sre string json copyreg".split(),
+    *"builtins math cmath operator itertools functools collections heapq bisect struct re sre string json".split(),
     *"numpy scipy sympy mpmath decimal fractions statistics unicodedata hashlib codecs datetime weakref random".split(),
-    *"enum typing abc inspect types dataclasses contextvars thread textwrap kcompile pathlib numbers array".split(),
+    *"enum typing abc inspect types dataclasses contextvars thread textwrap kcompile numbers array copyreg".split(),
 }
+_ON_FILES = re.compile(r"load|save|dump$|(from|to)file|genfromtxt|memmap|exec$")  # the exceptions in those packages
 _ABOUT_CLASSES = {"typing", "abc"}  # they look into no object
 _ONLY_LOOK = {"builtins", "operator", "inspect", "dataclasses", "types", "kcompile", "copyreg"}
 _ALSO_PURE = {sys.intern, sys.getsizeof, os.fspath}
 _OF_THEIR_OBJECT = {contextvars.ContextVar.get, type(threading.Lock()).locked}  # they only read it
 _RANDOM = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 _VOLATILE = {
-    *(
-        getattr(time, name + unit)
-        for name in ("time", "perf_counter", "monotonic", "process_time")
-        for unit in ("", "_ns")
-    ),
+    *(getattr(time, name + unit) for name in _CLOCKS for unit in ("", "_ns")),
     *(builtins.input, builtins.open, os.urandom, uuid.uuid4, torch.seed, torch.save, torch.load),
     *(datetime.datetime.now, datetime.datetime.utcnow, datetime.date.today, datetime.datetime.today, sys._getframe),
     *(
@@ -79,13 +78,23 @@ _VOLATILE = {
     ),
 }
 _UNSEEDED = {numpy.random.default_rng, numpy.random.RandomState, random.Random}
-_SETTING = re.compile(r"(get|is|are|has|current)_|device_count|\w+_enabled")
+_SETTING = re.compile(
+    r"(get|is|are|has|current)_(?!default_device|overridable|testing|ignored)|device_count|\w+_enabled"
+)
 _SETTER = re.compile(r"_?(set|use|enable)_")
-_OF_THE_TRACE = re.compile(r"grad|autocast|default_d|tensor|storage|function|overridable|_gradient_")
+_OF_THE_TRACE = re.compile(r"grad_enabled|autocast|default_dtype")  # `modes` guards these, and repeats changes to them
+_ON_ATOMS = {function for function in operators.RULES if function not in (operator.is_, operator.is_not)}
 
 
 def callee(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a call, or the `Frame` that will give it."""
+    if (
+        type(function) is BuiltinFunctionType
+        and function in _ON_ATOMS
+        and all(type(x) in ATOMS for x in args)
+        and not kwargs
+    ):
+        return function(*args)
     while type(result := _step(function, args, kwargs)) is Tail:
         function, args, kwargs = result.function, result.args, result.kwargs
     return result
@@ -284,7 +293,8 @@ def _unseen(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (
         package not in _PURE
         and not (type(function) is BuiltinFunctionType and function in _ALSO_PURE)
-        or function is exec
+        or _ON_FILES.match(name)
+        and name != "loads"
     ):
         tracing.eagerly(name)
     keeps_symbols = package in ("kcompile", "operator") and not any(
@@ -320,15 +330,15 @@ def _on_outer_object(function: Any, name: str, args: Sequence[Any], kwargs: dict
 
 def _of_torch(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tracing = session()
-    is_global = not _OF_THE_TRACE.search(name) and all(
-        objects.type_of(item) in ATOMS for item in (*args, *kwargs.values())
-    )
-    if is_global and _SETTER.match(name):
-        tracing.eagerly(name)
-    if is_global and (
-        _SETTING.match(name) or name.startswith("_get_") and "backends" in machine().frames[-1].layout.file
-    ):
-        return observed(function, args, kwargs)
+    module, values = str(getattr(function, "__module__", "")), (*args, *kwargs.values())
+    if not _OF_THE_TRACE.search(name) and all(objects.type_of(item) in ATOMS for item in values):
+        is_flag = name.startswith("_get_") and any("backends" in frame.layout.file for frame in machine().frames[-1:])
+        if is_flag or _SETTING.match(name):
+            return observed(function, args, kwargs)
+        if _SETTER.match(name) or module.startswith("torch.cuda") and ".amp" not in module:
+            tracing.eagerly(name)
+    if torch.is_grad_enabled() and (backward := private.backward_of(function)) and not outside.is_stateless(backward):
+        tracing.eagerly(str(function))
     result = torch_functions.run(function, args, kwargs)
     if name == "__enter__" and not isinstance(args[0], modes.MANAGERS):
         tracing.entered.append(args[0])

@@ -329,6 +329,8 @@ class _Attempt:
             last = max(definitions[symbol].order for symbol in wanted)
             if sites := next((sites for order, sites in self.tracer.marks if order > last), None):
                 self._stop_at(Region(Why.VALUE, failed_at.name, failed_at.line, sites, refusal=self._explained(error)))
+        elif cause is not error:  # a derivative needs what an arm has taken from data
+            self._fork_if_wanted(self.session.tests)
         if not self.session.wanted_forks - self.plan.forks and len(failed_at.sites) > 1:
             self._stop_at(replace(failed_at, why=Why.EXACT, refusal=self._explained(error)))
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kcompile.python import protocols
-from kcompile.python.outside import ATOMS, Handover, concrete, contents, key
+from kcompile.python.outside import ATOMS, Handover, concrete, contents, is_any_key, key
 from kcompile.python.sequences import Cursor, Steps
 from kcompile.python.session import Tail, call, session
 from kcompile.python.state import base_of, items_of
@@ -24,6 +24,7 @@ from kcompile.python.world import APPENDED, DELETED, Shadow
 from kcompile.trace.symbols import SYMBOLIC
 
 VIEWS = tuple(type(getattr(kind(), name)()) for kind in (dict, OrderedDict) for name in ("keys", "values", "items"))
+LISTED_BY_C = {list, tuple, torch.Size, deque, set, frozenset, range, str, *VIEWS}
 OWNERS = (dict, OrderedDict, defaultdict, MappingProxyType, list, tuple, torch.Size, deque, set, frozenset, *VIEWS)
 
 _KEYED = {
@@ -53,8 +54,7 @@ def cursor(kind: str, *parts: Any) -> Cursor:
 
 def listed(iterable: Any) -> list[Any]:
     """A new list of the items."""
-    is_exact = type(iterable) in (list, tuple, torch.Size, deque, set, frozenset, *VIEWS)
-    return list(contents(iterable)) if is_exact else call(protocols.listed, iterable)
+    return list(contents(iterable)) if type(iterable) in LISTED_BY_C else call(protocols.listed, iterable)
 
 
 def method(function: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +83,8 @@ def method(function: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
             else Tail(protocols.not_equal, (container, *args))
         )
     if name in _KEYED and args:
+        if shadow is not None and not is_sequence and is_any_key(args[0]):
+            session().eagerly(f"{type(container).__name__}.{name}")
         is_slice = is_sequence and type(args[0]) is slice
         first = _position(args[0]) if is_sequence and name not in _OF_SEQUENCES else key(args[0])
         args = (first, *(map(listed, args[1:]) if is_slice else args[1:]))

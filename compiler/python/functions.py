@@ -127,7 +127,7 @@ def _dereference(reference: Any) -> Any:
 def _hash(value: Any) -> Any:
     if method := own_method(value, "__hash__"):
         return Tail(method)
-    return _id(value) if type_of(value).__hash__ is object.__hash__ else UNSEEN
+    return _id(value) if type_of(value).__hash__ in (object.__hash__, Tensor.__hash__) else UNSEEN
 
 
 def _initialise(made: Any, *args: Any, **kwargs: Any) -> None:

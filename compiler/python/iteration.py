@@ -167,7 +167,7 @@ def _dict(*args: Any, **kwargs: Any) -> Any:
 
 
 def _list(items: Any = ()) -> Any:
-    return listed(items) if type(items) in (list, tuple, torch.Size) else Tail(protocols.listed, (items,))
+    return listed(items) if type(items) in containers.LISTED_BY_C else Tail(protocols.listed, (items,))
 
 
 def _of_list(make: Callable[..., Any], function: Any) -> Callable[..., Any]:

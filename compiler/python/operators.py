@@ -21,7 +21,7 @@ from kcompile.python.outside import ATOMS, concrete, frozen, is_lazy
 from kcompile.python.paths import negated, truth
 from kcompile.python.sequences import Steps
 from kcompile.python.session import UNSEEN, Tail, call, session
-from kcompile.python.stand_ins import STRINGS, Identity, Range, Text
+from kcompile.python.stand_ins import STRINGS, Identity, Quote, Range, Text
 from kcompile.python.state import base_of
 from kcompile.trace.recorder import active
 from kcompile.trace.symbols import NUMBERS, SYMBOLIC, is_unbacked, kind_of
@@ -126,6 +126,9 @@ def _truth(value: Any) -> Any:
     """A bool, or a condition on data."""
     if type(value) in ATOMS or type(value) in SYMBOLIC or isinstance(value, Tensor):
         return truth(value)
+    if type(value) is Quote:
+        session().world.guards.expect_value("{}" if value.value else "not {}", value.place, value.value)
+        return bool(value.value)
     if (method := own_method(value, "__bool__", "__len__")) is not None:
         return Tail(protocols.truth_of, (method,))
     if base_of(type_of(value)) or type(value) is types.MappingProxyType:

@@ -19,16 +19,17 @@ from kcompile.python.frames import Generator, machine
 from kcompile.python.guards import Origin, Place
 from kcompile.python.sequences import Cursor
 from kcompile.python.session import call, session
-from kcompile.python.stand_ins import STRINGS, Quote, Range, Text
+from kcompile.python.stand_ins import STRINGS, Identity, Quote, Range, Text
 from kcompile.python.state import Holder, attributes_of, base_of, fill, fingerprint, items_of, like, slots_of
 from kcompile.python.world import DELETED, Shadow
 from kcompile.trace import private
 from kcompile.trace.symbols import SYMBOLIC, is_unbacked, kind_of
 from kcompile.trace.user_code import Author, author_of, is_opaque
 
-ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, type(...))
+ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, type(...)}
 BUFFERS = (numpy.ndarray, bytearray)
 _CALLED_BY_C = ("__hash__", "__eq__", "__lt__", "__index__", "__int__", "__float__", "__repr__", "__str__", "__array__")
+_KEYS = 6  # that an outer dict may have been asked for before it is asked in eager
 _LENGTHS = 3  # that a list may have had before what takes it whole runs in eager
 
 
@@ -134,13 +135,25 @@ def is_changing(value: Any) -> bool:
     return bool(lengths) and len(set(lengths)) >= _LENGTHS  # type: ignore[arg-type]
 
 
+def is_any_key(value: Any) -> bool:
+    """Whether a string or an integer has had so many values, as the key of a cache does, that it is data."""
+    world = session().world
+    if type(value) is Quote:
+        values = world.history.note((value.place.path, "key"), value.value)
+    elif type(value) is torch.SymInt and value.node.expr in world.paths:
+        values = world.history.note((world.paths[value.node.expr], "key"), value.node.hint)
+    else:
+        return type(value) is tuple and any(list(map(is_any_key, value)))
+    return len(set(values or ())) > _KEYS
+
+
 def is_lazy(value: Any) -> bool:
     """Whether a value is, or holds, one that differs from call to call."""
     kind = type(value)
     if kind in ATOMS:
         return False
     if base_of(kind) is None:
-        return kind in (*SYMBOLIC, *STRINGS, Range, Collected) or isinstance(value, Tensor)
+        return kind in (*SYMBOLIC, *STRINGS, Range, Identity, Collected) or isinstance(value, Tensor)
     value = contents(value)
     return any(map(is_lazy, [*items_of(value), *(dict.values(value) if isinstance(value, dict) else ())]))
 
@@ -364,6 +377,18 @@ def guard_reads_of(function: FunctionType, seen: dict[int, Any] | None = None, i
             shadow.stores.keys() & {item.argval for item in opcodes} or shadow.object is not namespace and shadow.stores
         ):
             session().eagerly(function.__name__, is_clean=False)
+
+
+def is_stateless(function: Any) -> bool:
+    """For a function that torch calls later, unseen: whether all that it mentions is code, and it stores nothing."""
+    if type(function) is not FunctionType:
+        return False
+    opcodes = [item for code in _codes(function.__code__) for item in dis.get_instructions(code)]
+    names = {item.argval for item in opcodes if item.opname == "LOAD_GLOBAL"}
+    values = [function.__globals__[name] for name in names & function.__globals__.keys()]
+    values += [item for cell in function.__closure__ or () for item in Holder(cell).read().values()]
+    has_effects = "print" in names or any(item.opname in ("STORE_ATTR", "STORE_GLOBAL") for item in opcodes)
+    return not has_effects and all(isinstance(item, ModuleType) or callable(item) for item in values)
 
 
 def namespace_of(function: FunctionType) -> dict[str, Any]:

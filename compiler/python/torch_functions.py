@@ -263,6 +263,15 @@ def _in_inference_mode() -> bool:
     return tracing.is_inference or torch.is_inference_mode_enabled()
 
 
+def _is_inference(tensor: Tensor) -> Any:
+    item = _input(tensor)
+    return (
+        observed(torch.is_inference, (item.entry.tensor,), {})
+        if item and item.real is not None
+        else _in_inference_mode()
+    )
+
+
 def _encoder_forward(*args: Any, **kwargs: Any) -> Any:
     is_inner = any(frame.layout.file == transformer.__file__ for frame in machine().frames[-1:])
     return UNSEEN if is_inner else Tail(transformer.encoder_forward, args, kwargs)
@@ -306,6 +315,8 @@ _REAL: list[Any] = [
     *(Tensor._make_subclass, torch.autograd.graph.register_multi_grad_hook),
     *(torch.utils.hooks.BackwardHook.setup_input_hook, torch.utils.hooks.BackwardHook.setup_output_hook),
     *(getattr(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")),
+    *(torch.autograd.graph.saved_tensors_hooks.__enter__, torch.autograd.graph.saved_tensors_hooks.__exit__),
+    *(Tensor.__deepcopy__, Tensor.__reduce_ex__),
     *(torch.overrides.TorchFunctionMode.__enter__, private.TorchDispatchMode.__enter__),
 ]
 
@@ -339,6 +350,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch.nn.Parameter.__new__: _new_parameter,
     transformer.ORDINARY: _encoder_forward,
     private.OptimizedModule.__call__: instead(torch.nn.Module.__call__),
+    **dict.fromkeys([Tensor.is_inference, torch.is_inference], _is_inference),
     torch.vstack: _joining(torch.vstack, stacking_rows),
     torch.manual_seed: generators.manual_seed,
     torch.is_inference_mode_enabled: _in_inference_mode,

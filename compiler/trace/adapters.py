@@ -172,7 +172,8 @@ def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 def _without_vendor_kernels(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Those of cuDNN and oneDNN hide state in workspaces, and write to arguments without saying so."""
-    with private.without_vendor_libraries():
+    is_on_cpu = all(item.is_cpu for item in leaves((args, kwargs)) if isinstance(item, Tensor))
+    with contextlib.nullcontext() if is_on_cpu else private.without_vendor_libraries():  # other threads would see it
         return function(*args, **kwargs)
 
 

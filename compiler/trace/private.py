@@ -18,7 +18,8 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.source import ConstantSource
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms
-from torch._ops import OpOverload
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._refs import tensor as tensor_of_traced_items
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -171,9 +172,19 @@ def lacks_fake(function: Any, error: Exception) -> bool:
     """Whether an op failed because it cannot run on fake tensors. An extension's may fail so in any way."""
     if isinstance(error, (UnsupportedOperatorException, DynamicOutputShapeException, DataDependentOutputException)):
         return True
-    name = getattr(function, "_qualified_op_name", None) or getattr(function, "_qualname", None)
-    name = function.name() if isinstance(function, OpOverload) else name
-    return isinstance(name, str) and not name.startswith("aten::") and not isinstance(error, Error)
+    return _name_of(function).partition("::")[0] not in ("", "aten") and not isinstance(error, Error)
+
+
+def backward_of(op: Any) -> Any:
+    """What `register_autograd` has given a custom op, or None."""
+    return getattr(OPDEFS.get(_name_of(op)), "_backward_fn", None)
+
+
+def _name_of(op: Any) -> str:
+    """Of an op, and otherwise empty."""
+    if isinstance(op, (OpOverload, OpOverloadPacket)):
+        return op.name() if isinstance(op, OpOverload) else op._qualified_op_name
+    return op._qualname if isinstance(op, CustomOpDef) else ""
 
 
 def overrides_ops(kind: type) -> bool:
