@@ -160,6 +160,17 @@ def _tensor_split(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> A
     return tuple(torch.ops.aten.slice(tensor, dim, start, end) for start, end in itertools.pairwise(ends))
 
 
+def _triangle_indices(
+    function: Any, row: Any, col: Any, offset: Any = 0, *, dtype: Any = torch.int64, **options: Any
+) -> Tensor:
+    """torch would force the sizes to constants, and all pairs of a changing number of atoms is the common use."""
+    if not any(isinstance(item, SYMBOLIC) for item in (row, col, offset)):
+        return function(row, col, offset, dtype=dtype, **options)
+    rows, columns = (torch.arange(size, device=options.get("device")) for size in (row, col))
+    above = columns - rows[:, None] - offset
+    return (above >= 0 if function is torch.triu_indices else above <= 0).nonzero().t().contiguous().to(dtype)
+
+
 def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     """On fake tensors torch leaves out the range check. A lookup brings it back, and fuses."""
     if tensor.dtype != torch.int64 or tensor.numel() == 0:
@@ -216,6 +227,7 @@ ADAPTERS: dict[Any, Callable[..., Any]] = {
     ),
     **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
     F.one_hot: _one_hot,
+    **dict.fromkeys([torch.triu_indices, torch.tril_indices], _triangle_indices),
     **dict.fromkeys([torch._pack_padded_sequence, torch._pad_packed_sequence], _packing),
     **dict.fromkeys([F.dropout, torch.dropout], _dropout),
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _tensor_split),

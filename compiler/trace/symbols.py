@@ -16,6 +16,7 @@ from typing import Any
 import sympy
 import torch
 
+from kcompile.trace import private
 from kcompile.trace.private import ConstantSource, DimDynamic, PythonPrinter, ShapeEnv, SymNode, ValueRanges
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -180,6 +181,15 @@ class Symbols(ShapeEnv):
         if count != self.num_deferred_runtime_asserts:
             self._on_assumption(torch.SymBool(SymNode(orig_expr, self, bool, None)))
         return holds
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        """A product's derivative asks whether an operand lies by columns, only to lay out its result."""
+        try:
+            return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        except private.GuardOnDataDependentSymNode:
+            if type(private.running_backward_node()).__name__ not in ("MmBackward0", "AddmmBackward0"):
+                raise
+            return False
 
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
         # A replacement holds everywhere, even before the check that justifies it, so data gets none.

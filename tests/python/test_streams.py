@@ -86,6 +86,28 @@ def test_sizes_that_change_one_after_another_settle():
     assert kcompile.compilations(compiled) == 3
 
 
+def test_all_pairs_of_a_changing_number_of_points():
+    def energy(x):
+        i, j = torch.triu_indices(len(x), len(x), 1)
+        return (x[i] - x[j]).square().sum(1), torch.tril_indices(len(x), 4, -1, dtype=torch.int32)
+
+    compiled = kcompile.compile(energy)
+    for count in (3, 5, 2, 9):
+        assert_same(energy, compiled, torch.randn(count, 3, requires_grad=True), target="cpu", grad=True)
+    assert kcompile.compilations(compiled) == 2
+
+
+def test_second_derivatives_of_a_product_on_masked_rows():
+    head = torch.nn.Linear(3, 1).double()
+
+    def forces(x):
+        chosen = x[x[:, 0] > 0]
+        energy = head(chosen.sin()).sum() if len(chosen) else x.sum()
+        return torch.autograd.grad(energy.square(), x, create_graph=True)[0]
+
+    assert_same(forces, kcompile.compile(forces), torch.randn(9, 3).double().requires_grad_(), target="cpu", grad=True)
+
+
 def test_recompilations_say_what_changed_and_the_fifth_warns():
     def scale(x, options):
         return x * len(options["name"])
