@@ -141,7 +141,7 @@ class Graph:
         self.free_symbols: set[sympy.Symbol] = set()
         self._given = {item for item in inputs if isinstance(item, Value)}
         self._given |= symbols_in(item for item in inputs if isinstance(item, SYMBOLIC))
-        self._pending: list[tuple[int, Node]] = []
+        self._pending: list[tuple[float, Node]] = []
         self._seen: set[Node] = set()
         self._slice()
 
