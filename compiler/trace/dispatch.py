@@ -150,6 +150,10 @@ class Dispatch(private.TorchDispatchMode):
 
     def _infer(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, set[Any]]:
         """Runs an op on fake tensors. Also gives the symbols that it made up for what depends on data."""
+        inferences = self.recorder.inferences
+        key = None if op in _MISSING_FAKES else inferences.key(op, args, kwargs)
+        if (result := inferences.recall(key, args)) is not None:
+            return result, set()
         fresh = self.recorder.symbols.pending_fresh_unbacked_symbols
         fresh.clear()
         assumed: list[torch.SymBool] = []
@@ -159,6 +163,8 @@ class Dispatch(private.TorchDispatchMode):
         for condition in assumed:
             if not symbols_in([condition]) & set(fresh):
                 self.recorder.assume(condition)
+        if key is not None and not fresh and not assumed:
+            inferences.remember(key, op, args, kwargs, result)
         return result, set(fresh)
 
     def _on_one_device(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -27,6 +27,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
 )
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
@@ -115,6 +116,31 @@ def generator_identity(generator: Any) -> int:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def expression_of(number: Any) -> Any:
+    """Of a symbolic number, without the cost of putting in what its symbols have since been found to equal."""
+    return number.node._expr
+
+
+def is_ordinary_fake(tensor: FakeTensor) -> bool:
+    """Whether its sizes, strides, offset, dtype and device are all that there is to it."""
+    is_flagged = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.constant is None and tensor.layout is torch.strided and not is_flagged
+
+
+def new_fake(
+    mode: FakeTensorMode, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device, base: Any
+) -> FakeTensor:
+    """A fake tensor, made without dispatching. It is a view of the memory of `base`, unless that is None."""
+    assert mode.shape_env is not None
+    storage = None if base is None else base.untyped_storage()
+    with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards():
+        if storage is None:
+            empty = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        else:
+            empty = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides)
+    return FakeTensor(mode, empty, device)
 
 
 def is_composite(op: OpOverload) -> bool:

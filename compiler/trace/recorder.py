@@ -32,6 +32,7 @@ from kcompile.trace.graph import (
     mapped,
     same_extents,
 )
+from kcompile.trace.inference import Inferences
 from kcompile.trace.patterns import Patterns
 from kcompile.trace.storages import Alias, Input, Scope, Storage
 from kcompile.trace.symbols import Symbols, settled, symbols_in
@@ -70,6 +71,7 @@ class Recorder:
         self.symbols = Symbols(lambda condition: weak.assume(condition))
         self.fake_mode = private.FakeTensorMode(shape_env=self.symbols, allow_fallback_kernels=True)
         self.fake_mode.cache_enabled = False  # measured: its keys cost more than it saves
+        self.inferences = Inferences(self.fake_mode, self.symbols)
         self.root = self.scope = Scope(None)
         self.lift: Callable[[Tensor], Tensor] | None = None  # makes a real tensor an input of the root
         self.whole_storages: set[Storage] = set()  # inputs that are all the memory of some real tensors

@@ -110,6 +110,10 @@ class Symbols(ShapeEnv):
             found = (found - {symbol}).union(*(self.replace(root).free_symbols for root in self._formula_roots[symbol]))
         return found
 
+    def knowledge(self) -> tuple[int, ...]:
+        """Changes whenever a symbol is replaced, or a fact about data is learnt or forgotten."""
+        return self._get_key()
+
     def is_unbacked(self, symbol: sympy.Symbol) -> bool:
         return symbol not in self._hints
 
