@@ -1,11 +1,11 @@
-"""A program's CPU kernels as one LLVM module, and the Python functions that launch them."""
+"""A program's CPU kernels as LLVM modules, and the Python functions that launch them."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
 from kcompile.failures import Site
 
+# The characters of LLVM IR after which a module is handed to another thread: about a fifth of a second of its work.
+_MODULE_LENGTH = 200_000
 # By whether a kernel is brief, and so keeps Python's lock.
 _ENTRY = {False: ctypes.CFUNCTYPE, True: ctypes.PYFUNCTYPE}
 
@@ -37,14 +39,34 @@ class CpuCode(Code):
         self.kernels = kernels
         self.processor = processor or machine.host()
 
+    def _emit(self, kernel: Kernel, module: Module) -> Module:
+        function = frame.Frame(module, kernel, self.processor)
+        _kind(kernel).emit(function)
+        function.close()
+        return module
+
     @functools.cached_property
     def llvm(self) -> str:
         module = Module(self.processor.features)
         for kernel in self.kernels:
-            function = frame.Frame(module, kernel, self.processor)
-            _kind(kernel).emit(function)
-            function.close()
+            self._emit(kernel, module)
         return str(module)
+
+    def _modules(self, symbols: list[str]) -> Iterator[str]:
+        """Kernels with the same code, as those of repeated layers have, share it. Appends each kernel's symbol."""
+        first: dict[str, str] = {}
+        module, length = Module(self.processor.features), 0
+        for kernel in self.kernels:
+            own = self._emit(kernel, Module(self.processor.features))
+            code = str(own).replace(f"@{kernel.name}", "@")
+            symbols.append(first.setdefault(code, kernel.name))
+            if symbols[-1] == kernel.name:
+                if length > _MODULE_LENGTH:
+                    yield str(module)
+                    module, length = Module(self.processor.features), 0
+                module.symbols.update(own.symbols)
+                length += len(code)
+        yield str(module)
 
     def text(self, stage: str) -> str:
         return self.llvm if stage == "llvm" else machine.assembly(self.llvm, self.processor)
@@ -55,24 +77,22 @@ class CpuCode(Code):
         return sizes.estimate(_kind(kernel).scratch(kernel.op, threads), kernel.hints)
 
     @functools.cached_property
-    def _machine_code(self) -> bytes:
-        return machine.machine_code(self.llvm, self.processor) if self.kernels else b""
+    def _image(self) -> tuple[list[bytes], list[str], list[tuple[Any, ...]]]:
+        symbols: list[str] = []
+        objects = machine.machine_codes(self._modules(symbols), self.processor) if self.kernels else []
+        return objects, symbols, list(map(_launch, self.kernels))
 
-    @functools.cached_property
-    def _launches(self) -> list[tuple[Any, ...]]:
-        return list(map(_launch, self.kernels))
-
-    def image(self) -> tuple[bytes, list[tuple[Any, ...]]]:
-        return self._machine_code, self._launches
+    def image(self) -> tuple[list[bytes], list[str], list[tuple[Any, ...]]]:
+        return self._image
 
     def load(self, device: torch.device) -> Runner:
         return CpuRunner(*self.image())
 
 
 class CpuRunner(Runner):
-    def __init__(self, code: bytes, launches: Sequence[tuple[Any, ...]]) -> None:
-        library = machine.link(code, [name for name, *_ in launches]) if launches else {}
-        self.launchers = [_launcher(library, *launch) for launch in launches]
+    def __init__(self, objects: Sequence[bytes], symbols: Sequence[str], launches: Sequence[tuple[Any, ...]]) -> None:
+        library = machine.link(objects, list(dict.fromkeys(symbols))) if launches else {}
+        self.launchers = [_launcher(library, symbol, *launch) for symbol, launch in zip(symbols, launches, strict=True)]
 
     def allocator(self, size: int | None) -> Allocator:
         return memory.allocator(size)
@@ -111,9 +131,9 @@ def _launch(kernel: Kernel) -> tuple[Any, ...]:
 
 
 def _launcher(
-    library: Any, name: str, code: Any, layout: str, is_brief: bool, is_open: bool, faults: Any
+    library: Any, symbol: str, name: str, code: Any, layout: str, is_brief: bool, is_open: bool, faults: Any
 ) -> Callable[..., Failure]:
-    entry = _ENTRY[is_brief](ctypes.c_int64, ctypes.c_char_p)(library[name])
+    entry = _ENTRY[is_brief](ctypes.c_int64, ctypes.c_char_p)(library[symbol])
     namespace = {
         **sizes.FUNCTIONS,
         "get_num_threads": torch.get_num_threads,

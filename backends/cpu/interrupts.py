@@ -43,7 +43,7 @@ define i64 @watching(ptr %kernel, ptr %block) {{
 
 @functools.cache
 def _library() -> Any:
-    return machine.link(machine.machine_code(_WATCHING, machine.host()), ["watching"])
+    return machine.link([machine.machine_code(_WATCHING, machine.host())], ["watching"])
 
 
 def interruptible(entry: Callable[[bytes], int]) -> Callable[[bytes], int]:

@@ -7,7 +7,8 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from kcompile.runtime import cache
 
 OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _LIBRARIES_PER_LINKER = 16
+_MOST_COMPILERS = 4  # Compiling a module takes about three times as long as writing it.
+_idle_machines: dict[Processor, list[llvm.TargetMachine]] = {}
 _libraries = itertools.count()
 _lock = threading.RLock()
 
@@ -104,21 +107,22 @@ def function_attributes(processor: Processor) -> str:
     return f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"{tuning}'
 
 
-@functools.cache
-def _machine(processor: Processor) -> llvm.TargetMachine:
-    return processor.target_machine()
+@contextlib.contextmanager
+def _optimised(text: str, processor: Processor) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    """The loops are vectorised, hoisted and unrolled already, so LLVM is asked only to tidy up.
 
-
-def _optimised(text: str, processor: Processor) -> llvm.ModuleRef:
-    """The loops are vectorised, hoisted and unrolled already, so LLVM is asked only to tidy up."""
-    machine = _machine(processor)
-    module = llvm.parse_assembly(
-        f'target triple = "{processor.triple}"\ntarget datalayout = "{machine.target_data}"\n{text}'
-    )
-    module.verify()
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
-    _passes().run(module, builder)
-    return module
+    No other thread has the machine or the module's context meanwhile, which is all that LLVM asks of threads.
+    """
+    idle = _idle_machines.setdefault(processor, [])
+    with _lock:
+        machine = idle.pop() if idle else processor.target_machine()
+    header = f'target triple = "{processor.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+        module.verify()
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+        _passes().run(module, builder)
+        yield machine, module
+    idle.append(machine)
 
 
 @functools.cache
@@ -133,17 +137,43 @@ def _passes() -> Any:
 
 
 def assembly(text: str, processor: Processor) -> str:
-    with _lock:
-        return str(_machine(processor).emit_assembly(_optimised(text, processor)))
+    with _optimised(text, processor) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def _object_file(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`emit_object`, outside the one lock that llvmlite holds around every call."""
+    library = llvm.ffi.lib
+    emit = getattr(library.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    if emit is None:
+        return bytes(machine.emit_object(module))
+    with llvm.ffi.OutputString() as complaint:
+        if not (buffer := emit(machine, module, 1, complaint)):
+            raise RuntimeError(str(complaint))
+    try:
+        return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def machine_code(text: str, processor: Processor) -> bytes:
     def make() -> bytes:
-        with _lock:
-            return bytes(_machine(processor).emit_object(_optimised(text, processor)))
+        with _optimised(text, processor) as (machine, module):
+            return _object_file(machine, module)
 
     identity = (str(llvm.llvm_version_info), processor.triple, processor.name, *sorted(processor.features))
     return cache.cached(cache.key("object", text, *identity), make)
+
+
+def machine_codes(texts: Iterator[str], processor: Processor) -> list[bytes]:
+    """Other threads compile each module while this one writes the next, and it compiles the last itself."""
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_COMPILERS)) as pool:
+        started, latest = [], next(texts)
+        for text in texts:
+            started.append(pool.submit(machine_code, latest, processor))
+            latest = text
+        last = machine_code(latest, processor)
+        return [*(future.result() for future in started), last]
 
 
 @functools.lru_cache(maxsize=1)
@@ -152,10 +182,12 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(host().target_machine(), use_jit_link=True)
 
 
-def link(code: bytes, symbols: Sequence[str]) -> Any:
+def link(objects: Sequence[bytes], symbols: Sequence[str]) -> Any:
     """Maps each symbol to its address. The code stays in memory for as long as the mapping lives."""
     with _lock:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name, address in openmp().items():
             builder.import_symbol(name, address)
         for symbol in symbols:
