@@ -44,12 +44,14 @@ def row_of(read: scalars.ReadOp) -> dict[scalars.ReadOp, int]:
     row = {read: 0}
     if read.mask is not None or not read.indices:
         return row
+    operands, offset, low, high = (*read.operands,), read.offset, 0, 0
     for other in (use.operation for use in read.indices[0].uses):
-        if isinstance(other, scalars.ReadOp) and other.parent is read.parent and other is not read:
-            if (apart := distance(read, other)) is not None:
-                row[other] = apart
-    width = max(row.values()) - min(row.values()) + 1
-    return row if width <= min(WIDEST_ROW, 4 * len(row)) else {read: 0}
+        if other.parent is read.parent and type(other) is scalars.ReadOp and (*other.operands,) == operands:
+            if isinstance(apart := other.offset - offset, int):
+                row[other], low, high = apart, min(low, apart), max(high, apart)
+                if high - low >= WIDEST_ROW:
+                    return {read: 0}
+    return row if high - low < 4 * len(row) else {read: 0}
 
 
 def add_to_rows(rows: list[dict[loops.UpdateOp, int]], op: loops.UpdateOp) -> None:

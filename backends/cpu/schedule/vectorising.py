@@ -184,7 +184,7 @@ class _Lanes:
         if isinstance(op, scalars.ReadOp):
             step = self.step(op)
             if step is None:
-                return 8 if is_table(op) else tuning.GATHER * self.lanes / len(row_of(op)) + math.log2(len(row_of(op)))
+                return 8 if is_table(op) else tuning.GATHER * self.lanes / (row := len(row_of(op))) + math.log2(row)
             return max(2 * abs(step) - 1, 1) * self.registers(op.result)
         if isinstance(op, scalars.ApplyOp) and op.function.data in ("floordiv", "mod", "truncdiv", "rem"):
             divisor = op.operands[1].owner
