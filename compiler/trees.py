@@ -10,7 +10,10 @@ def leaves(value: Any) -> Iterator[Any]:
     """The items of an op's arguments or results, with lists, tuples and dicts opened."""
     if isinstance(value, (list, tuple)):
         for item in value:
-            yield from leaves(item)
+            if isinstance(item, (list, tuple, dict)):
+                yield from leaves(item)
+            else:
+                yield item
     elif isinstance(value, dict):
         yield from leaves(list(value.values()))
     else:

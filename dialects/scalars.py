@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Self
 
@@ -41,8 +40,8 @@ def slots(expressions: Iterable[Size]) -> set[int]:
     return {atom.position for size in expressions for atom in sizes.atoms(size) if isinstance(atom, Slot)}
 
 
-# Schedules and emitters ask for the same few offsets again and again.
-_offset = functools.lru_cache(maxsize=1024)(TensorType.offset)
+def _is_mask(value: SSAValue) -> bool:
+    return value.type is not INDEX and value.type == _BOOL
 
 
 class IndexedOp(IRDLOperation):
@@ -58,13 +57,13 @@ class IndexedOp(IRDLOperation):
 
     @property
     def indices(self) -> Sequence[SSAValue]:
-        return self.operands[self.LEADING : len(self.operands) - (self.mask is not None)]
+        rest = (*self.operands,)[self.LEADING :]
+        return rest[:-1] if rest and _is_mask(rest[-1]) else rest
 
     @property
     def mask(self) -> SSAValue | None:
-        if len(self.operands) > self.LEADING and self.operands[-1].type == _BOOL:
-            return self.operands[-1]
-        return None
+        rest = (*self.operands,)[self.LEADING :]
+        return rest[-1] if rest and _is_mask(rest[-1]) else None
 
     def verify_(self) -> None:
         indices = self.indices
@@ -105,7 +104,7 @@ class AccessOp(IndexedOp):
 
     @property
     def offset(self) -> Size:
-        return _offset(self.accessed, self.sizes)
+        return self.accessed.offset(self.sizes)
 
     def verify_(self) -> None:
         super().verify_()

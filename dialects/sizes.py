@@ -7,19 +7,34 @@ Divisors are positive. Division rounds down, as in Python.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Size: TypeAlias = "int | Expr"
 _AtomT = TypeVar("_AtomT", bound="Atom")
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
+_memos: list[Any] = []
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _serials = itertools.count()
 NO_VARIABLES: frozenset[Any] = frozenset()
+
+
+def memoised(function: _FunctionT) -> _FunctionT:
+    """For a function of expressions. A program has few of them, and asks the same of each in nest after nest."""
+    _memos.append(functools.lru_cache(maxsize=1 << 14)(function))
+    return cast(_FunctionT, _memos[-1])
+
+
+def forget() -> None:
+    """Empties the memos, since a coordinate keeps the IR that it came from alive."""
+    for memo in _memos:
+        memo.cache_clear()
 
 
 class Expr:
@@ -30,25 +45,14 @@ class Expr:
     _proven: bool | None = None
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expr):
+        if not isinstance(other, (int, Expr)):
             return NotImplemented
-        if other == 0:
-            return self
-        total = dict(self.terms)
-        for monomial, coefficient in terms(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return polynomial(total)
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expr):
+        if not isinstance(other, (int, Expr)):
             return NotImplemented
-        if other == 1:
-            return self
-        product: dict[Monomial, int] = {}
-        for (left, a), (right, b) in itertools.product(self.terms.items(), terms(other).items()):
-            monomial = tuple(sorted(left + right, key=_order)) if left and right else left + right
-            product[monomial] = product.get(monomial, 0) + a * b
-        return polynomial(product)
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -210,6 +214,23 @@ def polynomial(coefficients: Mapping[Monomial, int]) -> Size:
     return expr
 
 
+@memoised
+def _add(left: Expr, right: Size) -> Size:
+    total = dict(left.terms)
+    for monomial, coefficient in terms(right).items():
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return polynomial(total)
+
+
+@memoised
+def _multiply(first: Expr, second: Size) -> Size:
+    total: dict[Monomial, int] = {}
+    for (left, a), (right, b) in itertools.product(first.terms.items(), terms(second).items()):
+        monomial = tuple(sorted(left + right, key=_order)) if left and right else left + right
+        total[monomial] = total.get(monomial, 0) + a * b
+    return polynomial(total)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     total: Size = 1
     for size in sizes:
@@ -230,17 +251,23 @@ def span(digits: Iterable[tuple[Size, Size]]) -> Size | None:
     return reach
 
 
-def factors(size: Size) -> list[Atom]:
+@memoised
+def factors(size: Size) -> tuple[Atom, ...]:
     """The atoms of the polynomial itself, each once."""
-    return list(dict.fromkeys(atom for monomial in terms(size) for atom in monomial))
+    return tuple(dict.fromkeys(atom for monomial in terms(size) for atom in monomial))
 
 
-def atoms(size: Size) -> Iterator[Atom]:
-    """Every atom, those inside divisions, minima and maxima too."""
-    for atom in factors(size):
-        for operand in atom.operands:
-            yield from atoms(operand)
-        yield atom
+@memoised
+def atoms(size: Size) -> tuple[Atom, ...]:
+    """Every atom once, after those inside it."""
+    parts = (part for atom in factors(size) for part in (*map(atoms, atom.operands), (atom,)))
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(parts)))
+
+
+@memoised
+def weight(size: Size) -> int:
+    """How many divisions, minima and maxima of loop variables it takes to write the expression out."""
+    return sum(1 + sum(map(weight, atom.operands)) for atom in factors(size) if atom.operands and atom.free)
 
 
 def symbols(sizes: Iterable[Size]) -> list[Symbol]:
@@ -254,6 +281,13 @@ def substitute(size: Size, replace: Callable[[Any], Size]) -> Size:
         return size
     if isinstance(size, Atom) and not size.operands:
         return replace(size)
+    return _substituted(size, *[replace(atom) for atom in atoms(size) if not atom.operands])
+
+
+@memoised
+def _substituted(size: Expr, *leaves: Size) -> Size:
+    """`leaves` are the values of the atoms that have no operands, in their order."""
+    replace = dict(zip((atom for atom in atoms(size) if not atom.operands), leaves, strict=True)).__getitem__
     values: dict[Atom, Size] = {}
     for atom in factors(size):
         if not atom.operands:
@@ -281,6 +315,7 @@ def estimate(size: Size, hints: Mapping[str, int], unknown: int = 1024) -> int:
     return value
 
 
+@memoised
 def recombine(size: Size) -> Size:
     """Turn `div(a, d) * d + mod(a, d)` back into `a`, as in the offset of a reshaped element."""
     for atom in factors(size):
@@ -296,6 +331,7 @@ def _divisions(size: Size) -> int:
     return sum(isinstance(atom, FloorDiv | Mod) for atom in factors(size))
 
 
+@memoised
 def split(size: Size, atom: Atom) -> tuple[Size, Size] | None:
     """(a, b) with `size == a * atom + b`, or None if `atom` is squared. Other atoms may contain `atom`."""
     slope: dict[Monomial, int] = {}
@@ -308,6 +344,7 @@ def split(size: Size, atom: Atom) -> tuple[Size, Size] | None:
     return polynomial(slope), polynomial(rest)
 
 
+@memoised
 def slope(size: Size, atom: Atom) -> Size | None:
     """How much `size` grows when `atom` grows by one, or None if that is not the same everywhere."""
     parts = split(size, atom)
@@ -319,6 +356,7 @@ def slope(size: Size, atom: Atom) -> Size | None:
 # ---- Division ----
 
 
+@memoised
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """The polynomial `size / divisor`, if there is one."""
 
@@ -370,6 +408,7 @@ def _common_step(size: Size, divisor: Size) -> tuple[Size, Size, Size, Size] | N
     return None
 
 
+@memoised
 def _floor_divide(size: Size, divisor: Size) -> Size:
     quotient, rest = _divide(size, divisor)
     if rest == 0 or within(rest, divisor):
@@ -385,6 +424,7 @@ def _floor_divide(size: Size, divisor: Size) -> Size:
     return quotient + FloorDiv.of(rest, divisor)
 
 
+@memoised
 def _modulo(size: Size, divisor: Size) -> Size:
     _, rest = _divide(size, divisor)
     if rest == 0 or within(rest, divisor):
@@ -416,6 +456,7 @@ def maximum(left: Size, right: Size) -> Size:
 # ---- Proofs. Each removes the outermost atom by moving it to the end of its range that hurts. ----
 
 
+@memoised
 def within(size: Size, limit: Size) -> bool:
     """Whether `0 <= size < limit` is certain."""
     return non_negative(size) and non_negative(limit - 1 - size)
@@ -460,6 +501,7 @@ def _prove(size: Expr) -> bool:
     return False
 
 
+@memoised
 def least(size: Size) -> Size | None:
     """A lower limit of `size` over all its loop variables, in symbols alone, or None."""
     varying = [atom for atom in factors(size) if atom.free or not (atom.operands or isinstance(atom, Symbol))]

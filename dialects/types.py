@@ -115,6 +115,7 @@ _SCALAR_TYPES: dict[DType, Attribute] = {
 _DTYPES = {scalar_type: dtype for dtype, scalar_type in _SCALAR_TYPES.items()}
 INDEX = builtin.IndexType()
 """The type of a loop variable or a bounded index: the only values that a coordinate may use."""
+_BY_IDENTITY = {id(type): dtype for type, dtype in (*_DTYPES.items(), (INDEX, DType.I64))}
 NUMBER_TYPES = (builtin.i1, builtin.i64, builtin.f64)
 """The types of Python's bool, int and float on the host."""
 LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
@@ -127,14 +128,23 @@ def is_scalar(type: Attribute) -> bool:
 def dtype_of(value: SSAValue) -> DType:
     """The element type of a tensor, or the type of a scalar; an index is an i64."""
     type = value.type
+    # Hashing a type, and asking for its class, are slow beside the rest of reading an op.
+    if (known := _BY_IDENTITY.get(id(type))) is not None:
+        return known
     if isinstance(type, TensorType):
         return type.dtype
     return DType.I64 if isinstance(type, builtin.IndexType) else _DTYPES[type]
 
 
 def type_of(value: SSAValue) -> TensorType:
-    assert isinstance(value.type, TensorType)
-    return value.type
+    type = value.type
+    assert isinstance(type, TensorType)
+    return type
+
+
+@sizes.memoised
+def _offset(coordinates: tuple[Size, ...], strides: tuple[Size, ...]) -> Size:
+    return sizes.recombine(sum(at * stride for at, stride in zip(coordinates, strides, strict=True)))
 
 
 def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -193,7 +203,7 @@ class TensorType(Data[TensorFields], TypeAttribute):
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def numel(self) -> Size:
         return sizes.product(self.shape)
 
@@ -205,7 +215,7 @@ class TensorType(Data[TensorFields], TypeAttribute):
 
     def offset(self, coordinates: Sequence[Size]) -> Size:
         """How many elements after the first one this element lies."""
-        return sizes.recombine(sum(at * stride for at, stride in zip(coordinates, self.strides, strict=True)))
+        return _offset(tuple(coordinates), self.strides)
 
     def lies_like(self, other: TensorType) -> bool:
         """Whether both have the same elements at the same offsets."""

@@ -16,6 +16,9 @@ from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import TRUE, Carried, Coordinate, Node, Var, at_line, raises, walk
 
+# A `case` that does not match an op's class is slow, since xDSL's ops are abstract base classes.
+_COMMONEST = {scalars.ReadOp, scalars.ApplyOp, scalars.ConstantOp}
+
 
 def read_nest(op: loops.NestOp) -> Nest:
     """Loops of extent 1 are left out."""
@@ -36,6 +39,14 @@ def evaluate(block: Block, arguments: list[Node]) -> Node:
     return reader.node(last.operands[0])
 
 
+@sizes.memoised
+def _filled(expressions: tuple[Size, ...], *indices: Size) -> tuple[Size, ...]:
+    def index(atom: sizes.Atom) -> Size:
+        return indices[atom.position] if isinstance(atom, Slot) else atom
+
+    return tuple(sizes.substitute(size, index) for size in expressions)
+
+
 class _Reader:
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
@@ -46,20 +57,20 @@ class _Reader:
     def node(self, value: SSAValue) -> Node:
         return self.nodes.get(value) or build.host_number(value)
 
-    def sizes(self, op: scalars.IndexedOp) -> list[Size]:
+    def sizes(self, op: scalars.IndexedOp) -> tuple[Size, ...]:
         indices = [self.indices[index] for index in op.indices]
-        return [
-            sizes.substitute(size, lambda atom: indices[atom.position] if isinstance(atom, Slot) else atom)
-            for size in op.sizes
-        ]
+        return _filled(op.sizes, *indices)
 
     def mask(self, op: scalars.IndexedOp) -> Node:
-        return TRUE if op.mask is None else self.node(op.mask)
+        return TRUE if (mask := op.mask) is None else self.node(mask)
 
     def block(self, block: Block, around: tuple[Var, ...]) -> None:
         for op in block.ops:
             with at_line(line_of(op)):
-                self.op(op, around)
+                if type(op) in _COMMONEST:
+                    self.value(op, around)
+                else:
+                    self.op(op, around)
 
     def enter(self, op: loops.LoopOp, around: tuple[Var, ...]) -> Var | None:
         variable = Var(op.extent, sum(outer.extent == op.extent for outer in around))
@@ -73,7 +84,7 @@ class _Reader:
             case loops.ForOp():
                 self.enter(op, around)
             case loops.UpdateOp():
-                update = Update(around, tuple(self.sizes(op)), self.node(op.value), self.mask(op))
+                update = Update(around, self.sizes(op), self.node(op.value), self.mask(op))
                 self.nest.results[op.target.data].updates.append(update)
             case loops.FoldOp():
                 limits = self.sizes(op)[1:]
@@ -100,11 +111,15 @@ class _Reader:
             case loops.YieldOp() | schedule.PrefetchOp() | schedule.PrefetchResultOp():
                 pass
             case _:
-                self.nodes[op.results[0]] = self.scalar(op)
-                self.keep_effect(op.results[0], self.nodes[op.results[0]], around)
+                self.value(op, around)
+
+    def value(self, op: Operation, around: tuple[Var, ...]) -> None:
+        (result,) = op.results
+        node = self.nodes[result] = self.scalar(op)
+        self.keep_effect(result, node, around)
 
     def keep_effect(self, result: SSAValue, value: Node, around: tuple[Var, ...]) -> None:
-        if not result.uses and any(map(raises, walk(value))):
+        if result.first_use is None and any(map(raises, walk(value))):
             self.nest.checks.append(Update(around, (), value))
 
     def scalar(self, op: Operation) -> Node:

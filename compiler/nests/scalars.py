@@ -6,12 +6,12 @@ is computed: the writer puts it in the outermost loop that binds all of its `fre
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 import math
 import operator
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
@@ -42,16 +42,21 @@ _FOLDABLE: dict[str, Callable[..., Any]] = {
 _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 # Index arithmetic is reasoned about as exact, so it takes only coefficients that leave 64 bits far from overflow.
 _LARGEST_COEFFICIENT = 1 << 24
+HEAVIEST = 16
+"""Of a coordinate's `sizes.weight`. Two reshapes of rank 6 with a permutation between them come to 12."""
 
 
-@contextlib.contextmanager
-def at_line(line: Place) -> Iterator[None]:
+class at_line:
     """Nodes that are first made inside belong to this (file, line number) of the user's source."""
-    token = _line.set(line)
-    try:
-        yield
-    finally:
-        _line.reset(token)
+
+    def __init__(self, line: Place) -> None:
+        self._line = line
+
+    def __enter__(self) -> None:
+        self._token = _line.set(self._line)
+
+    def __exit__(self, *_: object) -> None:
+        _line.reset(self._token)
 
 
 def current_line() -> Place:
@@ -96,10 +101,16 @@ class Coordinate(Atom):
         return f"bound{self.order[1]}<{self.bound.size}>"
 
 
+@sizes.memoised
 def bounds_in(*expressions: Size) -> tuple[Bound, ...]:
     """The data that these size expressions depend on."""
-    atoms = (atom for size in expressions if not isinstance(size, int | Var) for atom in sizes.atoms(size))
+    atoms = (atom for size in expressions for atom in sizes.atoms(size))
     return tuple(dict.fromkeys(atom.bound for atom in atoms if isinstance(atom, Coordinate)))
+
+
+def is_heavy(expressions: Iterable[Size]) -> bool:
+    """Whether one of them is too long to be put inside another."""
+    return any(sizes.weight(size) > HEAVIEST for size in expressions)
 
 
 def _operator(function: str, is_reflected: bool = False) -> Callable[[Node, Node | Number], Node]:
@@ -283,15 +294,21 @@ def walk(*roots: Node) -> list[Node]:
     """Every node that the roots need, once, operands first."""
     order: list[Node] = []
     seen: set[Node] = set()
-    pending: list[tuple[Node, bool]] = [(root, False) for root in reversed(roots)]
+    path: list[Node] = []
+    pending = [iter(roots)]
     while pending:
-        node, finished = pending.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            pending.extend((operand, False) for operand in reversed(node.operands) if operand not in seen)
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.operands:
+                    path.append(node)
+                    pending.append(iter(node.operands))
+                    break
+                order.append(node)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -362,16 +379,22 @@ def as_size(node: Node) -> Size | None:
     return None
 
 
+@functools.cache
+def _result_of(function: str, *dtypes: DType) -> DType:
+    result = DType.BOOL if primitives.PRIMITIVES[function].compares else dtypes[-1]
+    complaint = primitives.complaint(function, dtypes, result)
+    assert complaint is None, complaint
+    return result
+
+
 def apply(function: str, *operands: Node | Number) -> Node:
     """One of `primitives.PRIMITIVES` other than the casts. Python numbers take the dtype of the nodes beside them."""
-    dtype = next(operand.dtype for operand in reversed(operands) if isinstance(operand, Node))
-    nodes = tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+    dtype = [operand.dtype for operand in operands if isinstance(operand, Node)][-1]
+    nodes = tuple([operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands])
     if dtype is DType.BOOL:
         function = _ON_BOOL.get(function, function)
-    result = DType.BOOL if primitives.PRIMITIVES[function].compares else dtype
-    complaint = primitives.complaint(function, [node.dtype for node in nodes], result)
-    assert complaint is None, complaint
-    if function in _FOLDABLE and all(isinstance(node, Constant) for node in nodes):
+    result = _result_of(function, *[node.dtype for node in nodes])
+    if function in _FOLDABLE and isinstance(nodes[0], Constant) and all(isinstance(node, Constant) for node in nodes):
         return constant(_FOLDABLE[function](*(node.value for node in nodes if isinstance(node, Constant))), result)
     simpler = _simplify_select(*nodes) if function == "select" else _simplify(function, dtype, *nodes)
     return simpler or Apply.interned(result, nodes, function=function)

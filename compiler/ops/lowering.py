@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ from kcompile.nests.scalars import Place, at_line
 from kcompile.ops.builder import Tensor
 from kcompile.ops.table import TABLE, Call, Decline, decline_unless
 from kcompile.trees import leaves, mapped
+
+_accepted: set[object] = set()
+"""The calls on stand-ins that eager has run without complaint."""
+_MOST_ACCEPTED = 4096
 
 
 class Operator(NamedTuple):
@@ -47,6 +52,12 @@ def _is_tensor(item: Any) -> bool:
     return isinstance(item, SSAValue) and isinstance(item.type, TensorType)
 
 
+@dataclass
+class _StandIn:
+    shape: list[int]
+    dtype: torch.dtype
+
+
 def _probe(call: Call, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     extents = [size for item in leaves((args, kwargs)) if _is_tensor(item) for size in item.type.shape]
     if 0 in extents and not all(isinstance(size, int) for size in extents):
@@ -54,19 +65,30 @@ def _probe(call: Call, op: Operator, args: Sequence[Any], kwargs: Mapping[str, A
     # Zero is an index into anything, and one divides anything.
     fill = torch.ones if op.is_pointwise or "div" in call.name else torch.zeros
 
-    def stand_in(item: Any) -> Any:
+    def described(item: Any) -> Any:
         if _is_tensor(item):
             shape = [0 if size == 0 else 1 for size in item.type.shape]
-            return fill(shape, dtype=getattr(torch, item.type.dtype.torch_name), device="cpu")
+            return _StandIn(shape, getattr(torch, item.type.dtype.torch_name))
         if isinstance(item, SSAValue):
             return {DType.BOOL: True, DType.I64: 1, DType.F64: 1.0}[dtype_of(item)]
         return 1 if isinstance(item, Expr) else torch.device("cpu") if isinstance(item, torch.device) else item
 
+    def made(item: Any) -> Any:
+        return fill(item.shape, dtype=item.dtype, device="cpu") if isinstance(item, _StandIn) else item
+
+    arguments = mapped(described, (args, dict(kwargs)))
+    key = op.name, repr(arguments), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+    if key in _accepted:
+        return
     try:
         with op.eagerly():
-            op.function(*mapped(stand_in, args), **mapped(stand_in, dict(kwargs)))
+            op.function(*mapped(made, arguments[0]), **mapped(made, arguments[1]))
     except (RuntimeError, IndexError, ValueError, TypeError) as refusal:
         call.refuse(str(refusal).partition("\n")[0])
+    else:
+        if len(_accepted) >= _MOST_ACCEPTED:
+            _accepted.clear()
+        _accepted.add(key)
 
 
 def _conformed(call: Call, result: Tensor, type: TensorType) -> Tensor:

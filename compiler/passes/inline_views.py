@@ -3,6 +3,9 @@
 A view, a broadcast, a fill or an `arange` becomes arithmetic on the coordinates of whoever reads it, so that later
 passes see the memory that is really read. A fill that a result starts from becomes a number. A view that is needed as
 a tensor becomes a `host.view`, unless a kernel can just as well write it in the first place.
+
+In a chain of reshapes, each coordinate holds several of the one before, and so they grow exponentially. A view whose
+coordinates have become heavy stays a nest, and the chain starts afresh from its result.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from kcompile.nests import patches, transforms
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite, element_of
-from kcompile.nests.scalars import TRUE, Apply, Constant, HostNumber, Index, Node, Read
+from kcompile.nests.scalars import TRUE, Apply, Constant, HostNumber, Index, Node, Read, is_heavy
 from kcompile.nests.writer import replace_nest
 
 
@@ -32,6 +35,7 @@ class InlineViews(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         views: dict[SSAValue, Update] = {}
+        alone: list[SSAValue] = []
         maps: set[SSAValue] = set()
         computed: dict[object, SSAValue] = {}
 
@@ -50,10 +54,12 @@ class InlineViews(ModulePass):
                     value.replace_all_uses_with(twin)
                 elif result.is_map:
                     maps.add(value)
-                    if _computes_nothing(result.updates[0].value):
+                    if _computes_nothing(source := result.updates[0].value) and not is_heavy(source.expressions):
                         views[value] = result.updates[0]
-        for view, update in reversed(views.items()):
-            _keep_as_view(view, update, maps)
+                        if len(nest.results) == 1 and not nest.checks:
+                            alone.append(value)
+        for view in reversed(alone):
+            _keep_as_view(view, views[view], maps)
 
 
 def _look_through(nest: Nest, views: dict[SSAValue, Update], rewrite: Rewrite) -> bool:
@@ -93,8 +99,6 @@ def _keep_as_view(value: SSAValue, update: Update, maps: set[SSAValue]) -> None:
     op = value.owner
     assert isinstance(op, loops.NestOp)
     users = [use.operation for use in value.uses]
-    if len(op.results) > 1 or read_nest(op).checks:
-        return
     if not users:
         Rewriter.erase_op(op)
         return

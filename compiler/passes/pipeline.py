@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.passes import ModulePass
 
 from kcompile.backend import Backend
-from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, tensor, tiles
+from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, sizes, tensor, tiles
 from kcompile.passes.buffers import AllocateBuffers
 from kcompile.passes.fusion import Fuse
 from kcompile.passes.inline_views import InlineViews
@@ -89,5 +89,6 @@ def compiling() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
+        sizes.forget()
         if collects:
             gc.enable()

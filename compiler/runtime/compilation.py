@@ -134,10 +134,11 @@ class Compilation:
     def load(self) -> Callable[..., tuple[Any, ...]]:
         """The program. It trusts its arguments to have their declared types, and keeps none of the IR alive."""
         real = functools.partial(_real, self.backend)
-        runners = {device: code.load(real(device)) for device, (_, code) in self._code.items()}
-        kernels = {device: kernels for device, (kernels, _) in self._code.items()}
-        self._host_code = host_code.write(self.function, kernels, [d for d in runners if runners[d].runs_ahead])
-        return host_code.link(*self._host_code, runners, real)
+        with pipeline.compiling():
+            runners = {device: code.load(real(device)) for device, (_, code) in self._code.items()}
+            kernels = {device: kernels for device, (kernels, _) in self._code.items()}
+            self._host_code = host_code.write(self.function, kernels, [d for d in runners if runners[d].runs_ahead])
+            return host_code.link(*self._host_code, runners, real)
 
     def image(self) -> tuple[Any, ...]:
         """After `load`: plain values from which `restored` makes the program again, with no IR and no compiler."""

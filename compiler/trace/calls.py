@@ -53,7 +53,7 @@ class CallImporter:
 
     def _arguments(self, node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         op = node.target
-        takes_size = {item.name: "int" in str(item.type).lower() for item in op._schema.arguments}
+        takes_size = schemas.takes_size(op)
         named = {
             name: mapped(partial(self.emitter.operand, is_size=takes_size[name]), item)
             for name, item in schemas.named(op, node.args, node.kwargs).items()

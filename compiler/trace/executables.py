@@ -79,7 +79,7 @@ class Executable:
     @made_once
     def run(self) -> Run:
         """The program. It trusts its arguments to be as they were traced."""
-        with private.without_modes(), private.without_transforms():
+        with private.without_modes(), private.without_transforms(), pipeline.compiling():
             self._check_available()
             run, constants, errors = self._loaded()
         return loading.completed(run, constants, self._written_positions(), errors)
@@ -92,13 +92,12 @@ class Executable:
             imported = self.imported()
             self._check_strict(compiled := self.compiled(imported))
             return compiled.load(), imported.constants, imported.errors
-        with pipeline.compiling():
-            try:
-                facts = seen.facts()
-                content = facts + seen.of([self.name, self.graph, self.results, self.written, [*self.layouts.items()]])
-            except Opaque:
-                seen, imported = Fingerprint(self.recorder.symbols), self.imported()
-                content = seen.of_ir(self.compiled(imported).source)
+        try:
+            facts = seen.facts()
+            content = facts + seen.of([self.name, self.graph, self.results, self.written, [*self.layouts.items()]])
+        except Opaque:
+            seen, imported = Fingerprint(self.recorder.symbols), self.imported()
+            content = seen.of_ir(self.compiled(imported).source)
         key = cache.key("program", maker, str(placement.device), str(placement.strict), content)
         if (entry := cache.load(key)) is not None:
             stands_alone, lines, image = marshal.loads(entry)

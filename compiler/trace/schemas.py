@@ -36,8 +36,14 @@ def written_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(item.name for item in op._schema.arguments if item.alias_info and item.alias_info.is_write)
 
 
+@cache
+def takes_size(op: OpOverload) -> dict[str, bool]:
+    """For each of the op's parameters, in order, whether it is made of integers."""
+    return {item.name: "int" in str(item.type).lower() for item in op._schema.arguments}
+
+
 def named(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((item.name for item in op._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip(takes_size(op), args, strict=False)) | kwargs
 
 
 def positional(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

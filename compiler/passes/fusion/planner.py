@@ -9,7 +9,9 @@ from kcompile.dialects import host, launches, loops, sizes
 from kcompile.dialects.queries import captured, device_of, sizes_in
 from kcompile.dialects.types import TensorType
 from kcompile.nests import transforms
-from kcompile.nests.scalars import Fold, Read
+from kcompile.nests.nest import Update
+from kcompile.nests.rewriting import at_element
+from kcompile.nests.scalars import Fold, Read, is_heavy, walk
 from kcompile.nests.writer import write_nest
 from kcompile.passes.fusion import coverage
 from kcompile.passes.fusion.costs import Estimator, Nesting
@@ -32,6 +34,13 @@ def fuse_block(block: Block, costs: Estimator) -> None:
     costs.of_maps.clear()
     _Planner(block, costs).run()
     costs.of_maps.clear()
+
+
+def _grows_heavy(update: Update, reads: list[Read]) -> bool:
+    """Coordinates multiply in length where both the map and a read of it divide, clamp or reflect them."""
+    reads = [read for read in reads if any(map(sizes.weight, read.coordinates))]
+    own = [size for node in walk(update.value) for size in node.expressions if sizes.weight(size)] if reads else []
+    return is_heavy(at_element(update, read.coordinates).size(size) for read in reads for size in own)
 
 
 class _Planner:
@@ -138,6 +147,8 @@ class _Planner:
         too_long = too_long or (in_a_pass and cost.folds > 2 and any(group.folds >= _MOST_FOLDS for group in groups))
         if too_long or (len(uses) - 1) * cost.nodes > _MOST_COPIED * (4 if len(uses) == 2 else 1):
             return "inlining it would make the code too long"
+        if _grows_heavy(stage.updates[0], [read for read, _ in uses]):
+            return "inlining it would make its coordinates too long"
         machine, elements, moved = self.costs.machine, self.costs.count(type.numel), self.costs.element(type)
         # Storing computes each element once, and so does the first read that is inlined.
         inlined, stored = 0.0, machine.launch + elements * (cost.arithmetic + cost.memory + moved)
