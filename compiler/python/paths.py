@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -173,8 +172,10 @@ def link_aliases(results: Sequence[Any], sources: Callable[[int], Iterable[Stora
             for source in sources(position):
                 by_source.setdefault(source, [source]).append(storage_of(result))
     for source, group in by_source.items():
-        for first, second in itertools.permutations(dict.fromkeys([*group, *source.possible_aliases]), 2):
-            first.possible_aliases.append(second)
+        members = dict.fromkeys([*group, *source.possible_aliases])
+        for member in members:
+            member.possible_aliases.update(members)
+            del member.possible_aliases[member]
 
 
 def source_of(tensor: Tensor, scope: Scope) -> Storage:

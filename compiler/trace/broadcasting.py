@@ -158,8 +158,7 @@ def _as_views(olds: Sequence[Any], news: Sequence[Any]) -> None:
     for old, new in zip(olds, news, strict=True):
         if new is not old:
             first, second = (recorder.alias(private.physical(item)).storage for item in (old, new))
-            first.possible_aliases.append(second)
-            second.possible_aliases.append(first)
+            first.possible_aliases[second] = second.possible_aliases[first] = None
 
 
 def _expanding(function: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -25,7 +25,7 @@ class Storage:
     value: Value
     writes: int = 0
     # A branch or loop can leave a result that is another tensor on some paths only. A write to either spoils the other.
-    possible_aliases: list[Storage] = field(default_factory=list)
+    possible_aliases: dict[Storage, None] = field(default_factory=dict)
     may_be_a_view: bool = False  # of one of those
     spoiled: Exception | None = None
     on_first_read: Callable[[], None] | None = None
