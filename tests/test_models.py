@@ -118,5 +118,6 @@ def test_llama_generates_from_padded_prompts_with_its_cache():
     prompts, mask = torch.randint(3, 99, (2, 9)), torch.arange(9) >= torch.tensor([[3], [0]])
     options = dict(attention_mask=mask.long(), min_new_tokens=6, max_new_tokens=6, do_sample=False, pad_token_id=0)
     compiled = kcompile.compile(model)
+    assert not kcompile.explain(compiled, prompts).eager_calls
     assert torch.equal(compiled.generate(prompts, **options), model.generate(prompts, **options))
     assert 1 <= kcompile.compilations(compiled) <= 3

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import torch
 
-from kcompile.runtime import cache
+from kcompile.runtime import cache, private
 
 OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _LIBRARIES_PER_LINKER = 16
@@ -89,7 +88,7 @@ def caches() -> dict[int, int]:
 def openmp() -> dict[str, int]:
     """The addresses of torch's OpenMP functions. Without them, kernels run on the calling thread."""
     try:
-        library = ctypes.CDLL(torch._C.__file__)
+        library = ctypes.CDLL(private.EXTENSION_FILE)
         return {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in OPENMP}
     except (OSError, AttributeError):
         return {}

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 import torch
 
 from kcompile.backend import Allocator
+from kcompile.runtime import private
 
 # Below this, malloc reuses memory by itself.
 _SMALLEST_POOLED = 128 << 10
@@ -27,7 +28,7 @@ _POOL_BLOCKS = 32
 _PATIENCE = 64
 _HUGE_PAGE = 2 << 20
 
-_empty: Allocator = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_empty: Allocator = private.empty_on_cpu
 
 
 def _advise_huge_pages(address: int, size: int) -> None:
@@ -46,7 +47,7 @@ class _Allocation:
     def is_idle(self) -> bool:
         """No tensor and no Python name refers to the storage, and nobody has resized it or shared it."""
         return (
-            torch._C._storage_Use_Count(self.storage._cdata) == 1
+            private.users_of(self.storage) == 1
             and sys.getrefcount(self.storage) == 2
             and (self.storage.data_ptr(), self.storage.nbytes()) == (self.address, self.size)
             and self.storage.resizable()
@@ -79,7 +80,7 @@ class _Pool:
             block.used_at = self.requests
             self.blocks.remove(block)
             self.blocks.append(block)
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+            with private.below_autograd():
                 return _empty((0,), (1,), dtype).set_(block.storage, 0, shape, strides)
 
     def _fresh(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> torch.Tensor:

@@ -15,6 +15,7 @@ import torch
 
 from kcompile.backends.cuda.driver import Argument, DriverError, Launcher
 from kcompile.errors import BackendUnavailable, message
+from kcompile.runtime import private
 
 
 def install_command() -> str:
@@ -63,7 +64,7 @@ class CupyDriver:
         self.streams: dict[tuple[int, int], Any] = {}
         # CuPy has a CUDA runtime of its own. The one in which torch's libraries leave their errors is torch's.
         self.get_last_error: Callable[[], int] | None = getattr(
-            ctypes.CDLL(torch._C.__file__), "cudaGetLastError", None
+            ctypes.CDLL(private.EXTENSION_FILE), "cudaGetLastError", None
         )
 
     def multiprocessors(self, device: torch.device) -> int:

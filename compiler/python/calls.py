@@ -7,7 +7,6 @@ Code that cannot be seen runs while tracing only if it is known to depend on not
 from __future__ import annotations
 
 import builtins
-import contextvars
 import datetime
 import functools
 import operator
@@ -65,7 +64,7 @@ _ON_FILES = re.compile(r"load|save|dump$|(from|to)file|genfromtxt|memmap|exec$")
 _ABOUT_CLASSES = {"typing", "abc"}  # they look into no object
 _ONLY_LOOK = {"builtins", "operator", "inspect", "dataclasses", "types", "kcompile", "copyreg"}
 _ALSO_PURE = {sys.intern, sys.getsizeof, os.fspath}
-_OF_THEIR_OBJECT = {contextvars.ContextVar.get, type(threading.Lock()).locked}  # they only read it
+_OF_THEIR_OBJECT = {type(threading.Lock()).locked}  # they only read it
 _RANDOM = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 _VOLATILE = {

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
-
 from kcompile import backend
 from kcompile.options import Options
 from kcompile.python.history import History
+from kcompile.runtime.private import hide_from_dynamo
 
 _MISS = object()
 
@@ -86,17 +85,9 @@ class Compiled:
         return f"<compiled {self.__wrapped__!r}>"
 
 
-def _hide_from_dynamo(function: Any) -> None:
-    """Under an outer `torch.compile`, the call is a graph break, and nothing below it is traced."""
-    frames: Any = torch._C._dynamo.eval_frame
-    function._torchdynamo_disable = True
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
 def _call_original(compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
     return compiled.__wrapped__(*args, **kwargs)
 
 
-_hide_from_dynamo(Compiled.__call__)
+hide_from_dynamo(Compiled.__call__)
 vars(Compiled.__call__)["traced_as"] = _call_original  # inside another compiled function, it is a part of that

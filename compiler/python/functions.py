@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextvars
 import functools
 import importlib
 import logging
@@ -21,8 +22,10 @@ from kcompile.python import outside, protocols
 from kcompile.python.frames import Generator, machine
 from kcompile.python.objects import own_method, result_of, special, type_of
 from kcompile.python.outside import Handover, concrete, contents, lookup, observed
+from kcompile.python.protocols import MISSING
 from kcompile.python.session import UNSEEN, Tail, instead, session
-from kcompile.python.stand_ins import Identity
+from kcompile.python.stand_ins import Identity, Token
+from kcompile.python.state import Holder
 from kcompile.python.world import DELETED
 
 
@@ -124,6 +127,38 @@ def _dereference(reference: Any) -> Any:
     return observed(weakref.ref.__call__, (reference,), {}) if session().world.is_outer(reference) else reference()
 
 
+def _set_variable(variable: Any, value: Any) -> Token:
+    tracing = session()
+    if tracing.world.on_access:
+        tracing.world.on_access()
+    if all(holder.target is not tracing.tokens for holder in tracing.world.written):
+        tracing.world.written.append(Holder(tracing.tokens))
+    tracing.world.distinguish(variable)
+    tracing.tokens.append(Token(variable, value))
+    return tracing.tokens[-1]
+
+
+def _reset_variable(variable: Any, token: Any) -> None:
+    tokens = session().tokens
+    if not (tokens and tokens[-1] is token and token.var is variable):
+        session().eagerly("ContextVar.reset")
+    tokens.pop()
+
+
+def _get_variable(variable: Any, *default: Any) -> Any:
+    for token in reversed(session().tokens):
+        if token.var is variable:
+            return token.value
+    value = observed(contextvars.ContextVar.get, (variable, MISSING), {}, variable.name)
+    return (
+        value
+        if value is not MISSING
+        else default[0]
+        if default
+        else observed(contextvars.ContextVar.get, (variable,), {})
+    )
+
+
 def _hash(value: Any) -> Any:
     if method := own_method(value, "__hash__"):
         return Tail(method)
@@ -164,6 +199,9 @@ RULES: dict[Any, Callable[..., Any]] = {
     operator.itemgetter.__call__: _getter(operator.itemgetter, protocols.get_items),
     operator.methodcaller.__call__: _getter(operator.methodcaller, protocols.call_named),
     weakref.ref.__call__: _dereference,
+    contextvars.ContextVar.set: _set_variable,
+    contextvars.ContextVar.reset: _reset_variable,
+    contextvars.ContextVar.get: _get_variable,
     sys.exc_info: _exception_info,
     sys.exception: lambda: machine().handled(),
     protocols.load_global: _load_global,

@@ -230,7 +230,7 @@ class Inputs:
         offset: Any = real.storage_offset()
         if self.history.note((place.path, "offset"), offset) and self.is_dynamic:
             offset = self.recorder.symbols.number(offset)
-            torch._check(offset >= 0)
+            private.require(offset >= 0)
             guards.let(position, str(offset.node.expr))
         else:
             guards.expect_value(f"{{}} == {offset}", position, offset)

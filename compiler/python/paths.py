@@ -38,7 +38,7 @@ def truth(value: Any) -> Any:
             if not is_unbacked(value.numel()):
                 amount = "no values" if value.numel() == 0 else "more than one value"
                 raise RuntimeError(f"Boolean value of Tensor with {amount} is ambiguous")
-            torch._check(value.numel() == 1)
+            private.require(value.numel() == 1)
         if getattr(value, "constant", None) is not None:
             return bool(value.item())
         return value.reshape(()).bool().clone()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import functools
 import weakref
@@ -23,7 +24,7 @@ from kcompile.python.inputs import Inputs, Lifted, is_lazy_view
 from kcompile.python.protocols import MISSING
 from kcompile.python.sequences import Cursor, Steps
 from kcompile.python.session import session
-from kcompile.python.stand_ins import Identity, Quote, Range, Text
+from kcompile.python.stand_ins import Identity, Quote, Range, Text, Token
 from kcompile.python.state import IS_IMMUTABLE, Holder, attributes_of, base_of, fill, items_of, new_tuple, slots_of
 from kcompile.python.world import APPENDED, DELETED, EQUATABLE, SINGULAR, Shadow, is_field
 from kcompile.trace import private, sparse
@@ -38,6 +39,7 @@ _PARTS: dict[type, tuple[Any, tuple[str, ...]]] = {
     MethodType: (MethodType, ("__func__", "__self__")),
     slice: (slice, ("start", "stop", "step")),
     Range: (range, ("start", "stop", "step")),
+    Token: (contextvars.ContextVar.set, ("var", "value")),
     Identity: (id, ("of",)),
     super: (super, ("__thisclass__", "__self__")),
     functools.partial: (
@@ -72,6 +74,8 @@ class Results:
         for shadow in self.world.written:
             for key, value in shadow.stores.items() if isinstance(shadow, Shadow) else ():
                 self._lines.append(self._store(shadow, key, value))  # type: ignore[arg-type]
+        for token in session().tokens:
+            self.expression(token)
         for call in deferred:
             function, args, kwargs = map(self.expression, call)
             self._lines.append(f"{function}(*{args}, **{kwargs})")
@@ -189,6 +193,8 @@ class Results:
             return self._updates.append(f"{name} = {number}")
         if isinstance(value, Tensor):
             return self._tensor(name, value)
+        if kind is Token and value not in session().tokens:
+            return self._assign(name, "None")  # it has been used up
         if kind in _PARTS:
             make, parts = _PARTS[kind]
             self._assign(name, f"{constant(make)}({', '.join(expression(getattr(value, part)) for part in parts)})")

@@ -130,6 +130,7 @@ class Session:
         self.raised: BaseException | None = None  # by the latest `raise` or `assert`
         self.unbound: dict[str, CompileError] = {}  # variables that could not be merged, and why
         self.deferred: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self.tokens: list[Any] = []  # of the context variables that are set
         self.entered: list[Any] = []  # context managers of libraries, which have changed real state
         self.callbacks: dict[int, tuple[Any, Any]] = {}  # by id, what a library was given in place of a function
         self.kinds: dict[int, tuple[Any, type]] = {}  # by id, tensors that are of a subclass

@@ -1,4 +1,4 @@
-"""What a trace holds in place of a string, a range or an `id` whose value it has not needed yet."""
+"""What a trace holds in place of a string, a range, an `id` or a token, which only a call can make."""
 
 from __future__ import annotations
 
@@ -41,3 +41,11 @@ class Identity(int):
     """The `id` of an object, which each call has to take again."""
 
     of: Any
+
+
+@dataclass(eq=False)
+class Token:
+    """What `ContextVar.set` gives. The variable is set for real only if the trace ends before it is reset."""
+
+    var: Any
+    value: Any

@@ -17,10 +17,24 @@ unwrap_if_dead = _C._functorch.unwrap_if_dead
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 set_grad_enabled = _C._set_grad_enabled
 bump_versions = _C._increment_version
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
+EXTENSION_FILE: str = _C.__file__  # the libraries that torch has loaded can be found through it
 
 
 def results_of(op: Any) -> list[Any]:
     return op._schema.returns
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata)
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Under an outer `torch.compile`, the call is a graph break, and nothing below it is traced."""
+    frames = _C._dynamo.eval_frame
+    function._torchdynamo_disable = True
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def direct_apply(function: Any) -> Any:

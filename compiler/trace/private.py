@@ -76,6 +76,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 transforms_active = torch._C._are_functorch_transforms_active
 function_modes = torch._C._len_torch_function_stack
+require = torch._check
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 running_backward_node = torch._C._current_autograd_node

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import enum
@@ -291,6 +292,26 @@ def test_a_returned_closure_holds_that_calls_values():
     compiled = kcompile.compile(make)
     first, second = compiled(torch.ones(1)), compiled(torch.zeros(1))
     assert (first(1).item(), second(1).item()) == (3, 1)
+
+
+def test_a_context_variable_needs_no_region_and_outlives_one():
+    gain = contextvars.ContextVar("gain", default=1)
+
+    def step(x, helper):
+        token = gain.set(gain.get() + 1)
+        try:
+            return helper(x)
+        finally:
+            gain.reset(token)
+
+    def scaled(x):
+        return x * gain.get()
+
+    compiled, x = kcompile.compile(step), torch.ones(())
+    assert not kcompile.explain(compiled, x, scaled).eager_calls
+    for outer in (1, 5):
+        gain.set(outer)
+        assert compiled(x, scaled) == compiled(x, torch.compiler.disable(scaled)) == outer + 1 == gain.get() + 1
 
 
 def test_logging_and_warnings_happen_on_every_call(caplog):
