@@ -106,6 +106,7 @@ class Polynomial(NamedTuple):
         with at_line(b.line):
             values = _table_values(b, self, type, operands) if self.merges else None
             parts = [part for each in self.families for part in _Nests(b, each, type, operands, values).parts()]
+            parts = parts or [b.full(type.shape, 0.0, type.dtype)]
             if len(parts) > 1:
                 parts = [b.map(lambda *elements: functools.reduce(operator.add, elements), *parts)]
             return parts[0] if parts[0].type == type else b.copy(parts[0], type)

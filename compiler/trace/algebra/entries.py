@@ -74,6 +74,10 @@ class Enumeration:
     def _add(self, term: Term) -> None:
         loops, coefficient = self.planner.loops(term), self.planner.coefficient(term)
         values, positions = self.planner.non_zeros(coefficient) if coefficient else ({}, np.zeros(1, np.int64))
+        if coefficient:
+            self.planner.pattern(coefficient.value).is_relied_on = True  # type: ignore[union-attr]
+        if not len(positions):
+            return
         for label in term.labels:
             if label not in values and label not in loops:
                 assert isinstance(label.extent, int)
@@ -92,7 +96,6 @@ class Enumeration:
         factors = list(term.factors)
         if coefficient:
             factors.remove(coefficient)
-            self.planner.pattern(coefficient.value).is_relied_on = True  # type: ignore[union-attr]
         read = sorted(
             (reached(self._operand(f.value), f.at, f.lookup) for f in factors), key=lambda pair: repr(pair[0])
         )
@@ -113,10 +116,10 @@ class Enumeration:
             rows, numbers = np.unique(np.concatenate([part.components for part in parts]), axis=0, return_inverse=True)
             ends = np.cumsum([len(part.positions) for part in parts])
             merged.append((factors, rows, list(zip(np.split(numbers.reshape(-1), ends[:-1]), parts, strict=True))))
-        count, targets = sum(len(rows) for _, rows, _ in merged), math.prod(result.components)
-        size = max(count, targets)
-        if count and (size > _MOST_WRITTEN_OUT_IN_A_SEGMENT or self._written_out + size > _MOST_WRITTEN_OUT):
-            made = [Product(factors, self._table(rows, parts, targets)) for factors, rows, parts in merged if len(rows)]
+        targets = math.prod(result.components)
+        size = max(sum(len(rows) for _, rows, _ in merged), targets)
+        if size > _MOST_WRITTEN_OUT_IN_A_SEGMENT or self._written_out + size > _MOST_WRITTEN_OUT:
+            made = [Product(factors, self._table(rows, parts, targets)) for factors, rows, parts in merged]
         else:
             self._written_out += size
             made = [Product(factors, _entries(rows, parts)) for factors, rows, parts in merged]
@@ -131,8 +134,7 @@ class Enumeration:
         first = self._value_count
         self._value_count += len(rows)
         for numbers, points in parts:
-            if len(numbers):
-                self._merged[points.coefficient].append((numbers + first, points))
+            self._merged[points.coefficient].append((numbers + first, points))
         pointers = self._append(np.searchsorted(rows[:, 0], np.arange(targets + 1)))
         return Table(pointers, self._append(*rows.T[1:]), first, len(rows))
 

@@ -140,8 +140,10 @@ class _Writer:
         return Generated("a sum of products", lower, again, repr(found.polynomial)), operands
 
     def _constant(self, table: np.ndarray, dtype: torch.dtype, device: torch.device) -> Value:
+        real = self.placement.real(device)
+        is_absent = real.type == "cuda" and not torch.cuda.is_available()  # code for a GPU is being inspected
         with private.eagerly():
-            tensor = torch.from_numpy(table).to(self.placement.real(device), dtype)
+            tensor = torch.from_numpy(table).to("cpu" if is_absent else real, dtype)
         return self.editor.add(Constant(tensor), (), Meta(dtype, table.shape, (1,), device))
 
     def _without_splits(self, terms: Sequence[Term], node: Node) -> list[Term]:

@@ -79,6 +79,13 @@ def test_a_cubic_form_with_many_non_zeros_is_a_table(target):
     check(contract, *args, target=target, grad=True, strict=True)
     if target == "cpu":
         assert kcompile.emit(contract, "loops", *args).count("loops.apply") < 300
+        assert ".entry" in kcompile.emit(contract, "ptx", *(x.detach() for x in args))
+
+
+def test_a_slice_of_the_coefficients_that_is_all_zeros():
+    coefficients = sparse(6, 5, 7)
+    coefficients[3:] = 0
+    check(lambda *args: convolution(coefficients[3:])(*args), *graph(), target="cpu", grad=True)
 
 
 def test_coefficients_that_the_function_spells_out():
