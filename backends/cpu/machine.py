@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+import torch
 
 from kcompile.runtime import cache, private
 
