@@ -93,6 +93,7 @@ LEAST_STRANDED = 4096  # Iterations. A shorter loop does not repay the longer co
 
 # ---- Prefetching ----
 DISTANCE = 20  # Iterations. Measured on rows of 256 bytes from a 50 MB table, 16 to 24 are best.
+MOST_STREAMED_ROWS = 8  # With AVX2, streaming eleven rows side by side made a kernel a third slower.
 ROWS_AHEAD_BYTES, STREAM_AHEAD, COLUMN_AHEAD = 8192, 4096, 512  # The processor stops at the end of a 4 KB page.
 SHORT_ROW, JUMPS_AHEAD, MOST_PIECES = 1024, 8, 4  # 8 rows ahead, a transposition of heads is 1.5 times as fast.
 SMALLEST_TENSOR = 1 << 20  # A smaller one stays in the second-level cache.

@@ -5,6 +5,7 @@ It also chooses the results that are stored past the caches, and drops the prefe
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -25,9 +26,12 @@ def plan(kernel: Kernel, vector_bytes: int) -> None:
     moved, least = kernel.moved_bytes, tuning.streamed_bytes()
     if isinstance(kernel.op, loops.NestOp) and vector_bytes >= 32 and (not isinstance(moved, int) or moved >= least):
         read = {op.operands[0] for op in kernel.op.walk() if isinstance(op, scalars.ReadOp)}
+        written = Counter(op.target.data for op in kernel.op.walk() if isinstance(op, loops.UpdateOp))
         largest, results = max(map(kernel.bytes_of, kernel.tensors), default=0), []
         for target, (buffer, init) in enumerate(zip(kernel.launch.buffers, kernel.op.inits, strict=True)):
             streamed = init is None and buffer not in read and 4 * kernel.bytes_of(buffer) >= largest
+            # Half lines of many rows in turn are flushed before they are whole.
+            streamed = streamed and (vector_bytes >= 64 or written[target] <= tuning.MOST_STREAMED_ROWS)
             results.append(replace(KernelPlan.of(kernel.op).result(target), streamed=streamed))
         if any(result.streamed for result in results):
             KernelPlan.amend(kernel.op, results=tuple(results), stream_from=least)
