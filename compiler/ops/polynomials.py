@@ -50,13 +50,20 @@ class Entry(NamedTuple):
     value: tuple[tuple[float, int | None, int], ...]  # a sum of: a number, times an operand's element if there is one
 
 
-class Table(NamedTuple):
-    """Entries in the order of their targets. Where they start among the integers, and among the values."""
+class Level(NamedTuple):
+    """Rows of a table, in the order of the rows above them. Each has a component for each of `width` factors."""
 
-    pointers: int
+    pointers: int  # where among the integers they start, as do the components
     components: int
-    values: int
+    width: int
     length: int
+
+
+class Table(NamedTuple):
+    """A tree, with the targets at the top and an entry at each leaf. Entries that share factors share a branch."""
+
+    levels: tuple[Level, ...]
+    values: int
 
 
 class Product(NamedTuple):
@@ -247,25 +254,27 @@ class _Nests:
                 sums[entry.target].append((varying, functools.reduce(operator.mul, fixed, self._value(entry))))
         return {target: _factored(products) for target, products in sums.items()}
 
+    def _walked(self, factors: Sequence[Reach], table: Table, above: Size) -> Node:
+        integers, (level, *below) = Tensor(self.operands[-2]), table.levels
+
+        def product(row: Size) -> Node:
+            assert self.values is not None
+            if below:
+                value = self._walked(factors[level.width :], Table(tuple(below), table.values), row)
+            else:
+                value = self.values.read([table.values + row])
+            for column, reach in enumerate(factors[: level.width]):
+                index = integers.read([level.components + column * level.length + row])
+                count = math.prod(reach.components)
+                value *= self._read(reach, build.bound(index, count) if count > 1 else 0, True)
+            return value
+
+        start, stop = (integers.read([level.pointers + above + extra]) for extra in (0, 1))
+        return Run.between(start, stop, level.length).fold("add", product)
+
     def _from_tables(self, segment: Segment, target: Var) -> Node:
-        integers = Tensor(self.operands[-2])
-
-        def total(factors: Sequence[Reach], table: Table) -> Node:
-            def product(entry: Size) -> Node:
-                assert self.values is not None
-                value = self.values.read([table.values + entry])
-                for column, reach in enumerate(factors):
-                    index, count = (
-                        integers.read([table.components + column * table.length + entry]),
-                        math.prod(reach.components),
-                    )
-                    value *= self._read(reach, build.bound(index, count) if count > 1 else 0, True)
-                return value
-
-            start, stop = (integers.read([table.pointers + target + extra]) for extra in (0, 1))
-            return Run.between(start, stop, table.length).fold("add", product)
-
-        return functools.reduce(operator.add, itertools.starmap(total, segment.products))
+        tables = ((factors, table) for factors, table in segment.products if isinstance(table, Table))
+        return functools.reduce(operator.add, (self._walked(*pair, target) for pair in tables))
 
     def _updates(self, segment: Segment, place: Callable[[Size], At]) -> list[Update]:
         count, used = math.prod(segment.reach.components), slots(segment.reach.at)

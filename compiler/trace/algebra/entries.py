@@ -15,13 +15,14 @@ import numpy as np
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size, Slot, Symbol
 from kcompile.nests.scalars import Var
-from kcompile.ops.polynomials import Entry, Family, Merge, Polynomial, Product, Reach, Segment, Table
+from kcompile.ops.polynomials import Entry, Family, Level, Merge, Polynomial, Product, Reach, Segment, Table
 from kcompile.trace.algebra.planning import Planner
 from kcompile.trace.algebra.terms import Labels, Lookup, Term, digits, position
 
 # Written out, an entry is one or two instructions where a table takes four or more, but costs 1 ms or so to compile.
 _MOST_WRITTEN_OUT_IN_A_SEGMENT = 256
 _MOST_WRITTEN_OUT = 2048
+_BRANCH = 5  # what starting a short loop over a table costs, counted in factors that are read
 
 
 class _Points(NamedTuple):
@@ -96,9 +97,7 @@ class Enumeration:
         factors = list(term.factors)
         if coefficient:
             factors.remove(coefficient)
-        read = sorted(
-            (reached(self._operand(f.value), f.at, f.lookup) for f in factors), key=lambda pair: repr(pair[0])
-        )
+        read = sorted((reached(self._operand(f.value), f.at, f.lookup) for f in factors), key=_fewest_first)
         reaches, columns = tuple(reach for reach, _ in read), np.stack([targets, *(found for _, found in read)], 1)
         for reach in set(reaches):
             alike = [column + 1 for column, other in enumerate(reaches) if other == reach]
@@ -135,8 +134,23 @@ class Enumeration:
         self._value_count += len(rows)
         for numbers, points in parts:
             self._merged[points.coefficient].append((numbers + first, points))
-        pointers = self._append(np.searchsorted(rows[:, 0], np.arange(targets + 1)))
-        return Table(pointers, self._append(*rows.T[1:]), first, len(rows))
+        factors = rows.shape[1] - 1
+
+        def branches(width: int) -> np.ndarray:
+            return np.flatnonzero(np.diff(rows[:, : width + 1], axis=0, prepend=-1).any(1))
+
+        def loads(width: int) -> int:
+            return len(rows) * (factors - width) + (width and len(branches(width)) * (width + _BRANCH))
+
+        def level(pointers: np.ndarray, columns: np.ndarray) -> Level:
+            return Level(self._append(pointers), self._append(*columns.T), *columns.shape[::-1])
+
+        starts = np.searchsorted(rows[:, 0], np.arange(targets + 1))
+        if not (width := min(range(max(factors, 1)), key=loads)):
+            return Table((level(starts, rows[:, 1:]),), first)
+        heads = branches(width)
+        upper = level(np.searchsorted(heads, starts), rows[heads, 1 : width + 1])
+        return Table((upper, level(np.append(heads, len(rows)), rows[:, width + 1 :])), first)
 
 
 def _entries(rows: np.ndarray, parts: Sequence[tuple[np.ndarray, _Points]]) -> tuple[Entry, ...]:
@@ -148,3 +162,8 @@ def _entries(rows: np.ndarray, parts: Sequence[tuple[np.ndarray, _Points]]) -> t
         Entry(row[0], tuple(row[1:]), tuple((scale, *element) for element, scale in value.items()))
         for row, value in zip(rows.tolist(), values, strict=True)
     )
+
+
+def _fewest_first(read: tuple[Reach, np.ndarray]) -> tuple[int, str]:
+    """The factors with few components are those that many entries share."""
+    return math.prod(read[0].components), repr(read[0])

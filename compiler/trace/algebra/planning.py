@@ -19,6 +19,7 @@ from kcompile.trace.patterns import Pattern, Patterns
 
 _WIDE = 8  # a label this long is a loop. A shorter one, as over the components of a vector, is enumerated
 _STORING = 4  # what writing an element of a partial product and reading it back costs
+_WORTH_SPLITTING = 0.7  # of the work: a partial product is one more pass over the operands
 
 
 class Split(NamedTuple):
@@ -111,10 +112,11 @@ class Planner:
     def _plan(self, term: Term) -> tuple[float, Split | None]:
         if term not in self._plans:
             best: tuple[float, Split | None] = self.points(term), None
+            worthwhile = _WORTH_SPLITTING * best[0]
             for group in self._groups(term):
                 split = self._taken_out(term, group)
-                stored = _STORING * self.count(split.inner.kept)
-                if stored < best[0] and (cost := self.cost(split.inner) + stored + self.cost(split.outer)) < best[0]:
+                stored, limit = _STORING * self.count(split.inner.kept), min(best[0], worthwhile)
+                if stored < limit and (cost := self.cost(split.inner) + stored + self.cost(split.outer)) < limit:
                     best = cost, split
             self._plans[term] = best
         return self._plans[term]
