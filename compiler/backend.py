@@ -47,6 +47,7 @@ class Costs:
     short_fold: int = 32  # A fold this short is unrolled, or one vector.
     short_column: int = 256  # A fold down a column touches a line a step; so many stay in the first-level cache.
     short_total: int = 4096  # A fold that no loop surrounds runs whole on every thread.
+    tiles_rows: bool = False  # Whether a matrix product may later share a kernel with the nests beside it.
 
 
 class Runner(ABC):

@@ -161,7 +161,7 @@ def _of_tiles(tiles: TilesOp, plan: KernelPlan) -> Iterator[tuple[Operation, obj
             yield stage, fits, "panels must cover the columns, and each must hold a vector"
             is_in_order = product.packed or product.lanes == 1 or type_of(stage.right).strides[1] == 1
             yield stage, is_in_order, "a right factor with gaps in its rows must be packed"
-            yield stage, not (product.packed and tiles.is_ancestor(stage.right.owner)), "only a weight can be packed"
+            yield stage, stage.sums_rows or not tiles.is_ancestor(stage.right.owner), "a weight comes from outside"
         else:
             shared = any(
                 LoopPlan.of(op).threads is not Sharing.NONE for op in stage.walk() if isinstance(op, loops.LoopOp)

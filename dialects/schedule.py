@@ -189,7 +189,7 @@ class ProductPlan(Plan):
 
     lanes: int = 1
     panels: tuple[Panels, ...] = ()
-    packed: bool = False  # before its first tile, each thread copies the right factor so that a panel is contiguous
+    packed: bool = False  # the right factor is copied so that a panel is contiguous: a weight once, rows in each tile
 
 
 class PlanAttr(Data[Plan]):

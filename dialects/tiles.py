@@ -23,9 +23,20 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kcompile.dialects import launches, loops, primitives, sizes, syntax
+from kcompile.dialects.literals import Arguments, ArgumentsAttr, Operand
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.syntax import SizesAttr, require
 from kcompile.dialects.types import DType, TensorType, contiguous_strides, type_of
+
+_OPERANDS = {"aten.mm.default": 2, "aten.addmm.default": 3}
+
+
+def is_product(op: Operation) -> bool:
+    """Whether it is a library call that computes what a `loops.product` does."""
+    count = _OPERANDS.get(getattr(op.properties.get("callee"), "data", ""))
+    return count is not None and op.properties["arguments"] == ArgumentsAttr(
+        Arguments(tuple(map(Operand, range(count))))
+    )
 
 
 def holds_rows(type: TensorType, rows: Size) -> bool:

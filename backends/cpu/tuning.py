@@ -10,7 +10,7 @@ from kcompile.backends.cpu import machine
 
 def costs() -> Costs:
     """A kernel has several tensors, so one stays cached if it takes a quarter of the last level."""
-    return Costs(cache_bytes=machine.caches()[3] // 4)
+    return Costs(cache_bytes=machine.caches()[3] // 4, tiles_rows=True)
 
 
 def streamed_bytes() -> int:
@@ -30,7 +30,12 @@ def smallest_sorted_destination() -> int:
 
 def largest_weight() -> int:
     """Every tile reads all of a weight. Past the second-level cache, the library's blocking of it wins."""
-    return machine.caches()[2]
+    return min(machine.caches()[2], 512 << 10)
+
+
+def largest_lone_weight() -> int:
+    """With nothing to fuse, tiles on Zen 3 beat the library up to 64 by 64 in f64, and trail it at 128 by 128."""
+    return machine.caches()[1]
 
 
 def tile_bytes() -> int:
@@ -43,6 +48,9 @@ FEWEST_TILED_ROWS = 256  # Packing a weight costs as much as multiplying 30 rows
 WIDEST_TILED_ROW = 1024  # Elements. A longer panel of a weight leaves the first-level cache.
 TILE_STEP = 24  # Rows. Blocks of 4, 6 and 8 rows all divide it.
 LARGEST_TILE = 96  # A weight's gradient is loaded and stored once a tile, which then takes under a tenth of its time.
+CROWDED_STRIDE = (
+    512  # Bytes. Rows this far apart fall into so few sets of the first-level cache that a panel leaves it.
+)
 MOST_BLOCK_ROWS = 8  # Each needs a register for its address.
 MOST_STAGES = 48  # LLVM's time grows faster than a function's length.
 SCATTERED_PER_COLUMN = 2  # A scatter that spreads a product's row further than this gains more from sorting.

@@ -18,6 +18,7 @@ from kcompile.backends.cpu.emit.intrinsics import Core
 from kcompile.backends.llvm.function import Value, constant
 from kcompile.dialects import sizes
 from kcompile.dialects.schedule import Panels, ProductPlan
+from kcompile.dialects.sizes import Size
 from kcompile.dialects.tiles import ProductOp
 from kcompile.dialects.types import DType, dtype_of, type_of
 
@@ -39,9 +40,9 @@ def _runs(op: ProductOp) -> Iterator[_Run]:
         column, packed = column + panels.count * panels.columns, packed + panels.count * width
 
 
-def packed_elements(op: ProductOp) -> int:
+def packed_elements(op: ProductOp) -> Size:
     width = sum(run.panels.count * run.packed_width for run in _runs(op))
-    return width * sizes.estimate(type_of(op.right).shape[0], {}) if ProductPlan.of(op).packed else 0
+    return width * type_of(op.right).shape[0] if ProductPlan.of(op).packed else 0
 
 
 def _panels(frame: Frame, op: ProductOp, packed: str) -> Iterator[tuple[_Run, Value, str]]:
@@ -63,11 +64,12 @@ def _from_column(frame: Frame, matrix: SSAValue, column: Value) -> tuple[str, Va
 
 def pack(frame: Frame, op: ProductOp, packed: str) -> None:
     right = type_of(op.right)
-    inner, across, name = frame.extent(right.shape[0]), frame.extent(right.strides[1]), _packer(frame.code, right.dtype)
+    lanes = ProductPlan.of(op).lanes if right.strides[1] == 1 else 1
+    inner, across = frame.extent(right.shape[0]), frame.extent(right.strides[1])
     for run, column, panel in _panels(frame, op, packed):
-        shape = [inner, constant(run.panels.columns)]
+        name = _packer(frame.code, right.dtype, lanes, run.panels.columns)
         source = [*_from_column(frame, op.right, column), across]
-        frame.code.call(name, "void", [*shape, *source, f"ptr {panel}", constant(run.packed_width)])
+        frame.code.call(name, "void", [inner, *source, f"ptr {panel}", constant(run.packed_width)])
 
 
 def multiply(frame: Frame, op: ProductOp, packed: str) -> None:
@@ -96,15 +98,31 @@ def _stepped(code: Core, address: str, dtype: DType, steps: Value, stride: str) 
     return code.element(address, dtype, code.apply("mul", steps, _number(stride)))
 
 
-def _packer(caller: Core, dtype: DType) -> str:
-    name = f"product.pack.{dtype.value}"
-    if name not in caller.module.symbols:
-        code = Core(caller.module, caller.processor)
-        with code.loop(constant(0), _number("columns")) as column, code.loop(constant(0), _number("inner")) as k:
-            source = _stepped(code, _stepped(code, "%Right", dtype, column, "across"), dtype, k, "down")
-            target = _stepped(code, code.element("%Panel", dtype, column), dtype, k, "width")
-            code.store(code.load(source, dtype), target)
-        _define(code, name, "inner columns Right down across Panel width")
+def _vectors(columns: int, lanes: int) -> list[Value]:
+    """Where each starts in a row of a panel. The last may overlap the one before it."""
+    return [constant(min(column, columns - lanes)) for column in range(0, columns, lanes)]
+
+
+def _packer(caller: Core, dtype: DType, lanes: int, columns: int) -> str:
+    name = f"product.pack.{dtype.value}.{columns}.{lanes}"
+    if name in caller.module.symbols:
+        return name
+    code = Core(caller.module, caller.processor)
+
+    def copy(k: Value, column: Value) -> None:
+        source = _stepped(code, _stepped(code, "%Right", dtype, column, "across"), dtype, k, "down")
+        code.store(
+            code.load(source, dtype, lanes), _stepped(code, code.element("%Panel", dtype, column), dtype, k, "width")
+        )
+
+    if lanes == 1:
+        with code.loop(constant(0), constant(columns)) as column, code.loop(constant(0), _number("inner")) as k:
+            copy(k, column)
+    else:
+        with code.loop(constant(0), _number("inner")) as k:
+            for column in _vectors(columns, lanes):
+                copy(k, column)
+    _define(code, name, "inner Right down across Panel width")
     return name
 
 
@@ -113,7 +131,7 @@ def _multiplier(caller: Core, dtype: DType, lanes: int, panels: Panels) -> str:
     if name in caller.module.symbols:
         return name
     code = Core(caller.module, caller.processor)
-    columns = [constant(min(column, panels.columns - lanes)) for column in range(0, panels.columns, lanes)]
+    columns = _vectors(panels.columns, lanes)
     last = code.apply("sub", _number("rows"), 1)
 
     def along(row: str) -> list[str]:

@@ -63,7 +63,7 @@ def emit(frame: Frame) -> None:
     workspace = code.element(frame.scratch(), DType.U8, own)
     addresses = {key: code.element(workspace, DType.U8, constant(start)) for key, start in starts.items()}
     for op in tiles.stages:
-        if isinstance(op, ProductOp) and ProductPlan.of(op).packed:
+        if isinstance(op, ProductOp) and ProductPlan.of(op).packed and not op.sums_rows:
             products.pack(frame, op, addresses[op])
     parts = {value for value, combiner in zip(tiles.yielded, tiles.combiners, strict=True) if combiner.data != "set"}
     first, stop = frame.share_of(frame.extent(tiles.extent), 1)
@@ -88,6 +88,8 @@ def emit(frame: Frame) -> None:
             destinations = [*map(place, op.results)]
             frame.pointers.update(zip(op.results, (at.pointer for at in destinations), strict=True))
             if isinstance(op, ProductOp):
+                if op.sums_rows and ProductPlan.of(op).packed:
+                    products.pack(frame, op, addresses[op])
                 products.multiply(frame, op, addresses[op])
             elif isinstance(op, loops.NestOp):
                 for value, init, at in zip(op.results, op.inits, destinations, strict=True):

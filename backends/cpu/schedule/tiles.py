@@ -80,5 +80,6 @@ def _plan_product(op: ProductOp, vector_bytes: int, hints: dict[str, int]) -> fl
     for width, alike in itertools.groupby(widths):
         across = -(-width // lanes)
         panels.append(Panels(min((registers - 1) // across - 1, tuning.MOST_BLOCK_ROWS), width, len(list(alike))))
-    ProductPlan.amend(op, lanes=lanes, panels=tuple(panels), packed=not op.sums_rows)
+    crowds = sizes.estimate(type_of(op.right).strides[0], hints) * result.dtype.itemsize % tuning.CROWDED_STRIDE == 0
+    ProductPlan.amend(op, lanes=lanes, panels=tuple(panels), packed=not op.sums_rows or crowds)
     return sizes.estimate(type_of(op.left).numel, hints) * vectors

@@ -2,7 +2,7 @@
 
 Expects fused nests, with the products as library calls between them. Leaves a `loops.tiles` for each cluster of stages
 that holds a product. A tensor that only its cluster reads becomes local to a tile, and so never leaves the cache. A
-product that has no stage beside it stays a library call.
+product that has no stage beside it stays a library call, unless its weight is very small.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from kcompile.backends.cpu import tuning
 from kcompile.backends.cpu.tiling.clusters import clustered
-from kcompile.backends.cpu.tiling.stages import Stage, Tile, is_product, nest_stage, product_stage
+from kcompile.backends.cpu.tiling.stages import Stage, Tile, nest_stage, product_stage
 from kcompile.dialects import host, launches, loops, sizes
 from kcompile.dialects.queries import outermost, sizes_in
 from kcompile.dialects.syntax import SizesAttr
-from kcompile.dialects.tiles import TilesOp
+from kcompile.dialects.tiles import TilesOp, is_product
+from kcompile.dialects.types import type_of
 from kcompile.nests.reader import read_nest
 
 _REASON = "it is a result, or something needs more of it than a tile's rows"
@@ -50,7 +52,7 @@ def _tile_block(block: Block, hints: Mapping[str, int]) -> None:
         ):
             stages.update({op: stage} if (stage := _stage(op, hints)) else {})
     order = clustered(ops, stages)
-    chosen = [cluster for cluster in order if len(cluster) > 1 and any(map(is_product, cluster))]
+    chosen = [cluster for cluster in order if _pays(cluster, stages)]
     if not chosen:
         return
     assert end is not None
@@ -59,6 +61,14 @@ def _tile_block(block: Block, hints: Mapping[str, int]) -> None:
     # From the last, so that no stage has been read before what it reads is replaced.
     for cluster in reversed(chosen):
         _replace([stages[op] for op in cluster], block)
+
+
+def _pays(cluster: Sequence[Operation], stages: Mapping[Operation, Stage]) -> bool:
+    first, *others = cluster
+    if others or first not in stages or not is_product(first):
+        return bool(others) and any(map(is_product, cluster))
+    weight = type_of(first.results[0] if stages[first].totals else first.operands[-1])
+    return sizes.estimate(weight.numel, {}) * weight.dtype.itemsize <= tuning.largest_lone_weight()
 
 
 def _is_needed(value: SSAValue, inside: set[Operation]) -> bool:

@@ -2,21 +2,24 @@
 
 Stages are taken from the last to the first, and each joins its readers, the earliest first. So a stage runs as late
 as it can, and its rows need no memory if all its readers are with it. Two clusters join only if one reads the other
-row by row, and nothing has to run between them.
+row by row, and nothing has to run between them. A sum over the rows that is then left alone, such as a weight's
+gradient, joins a cluster that reads the same rows.
 """
 
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from kcompile.backends.cpu import tuning
 from kcompile.backends.cpu.tiling.stages import Stage
 from kcompile.dialects import host, launches, loops, sizes
 from kcompile.dialects.queries import captured, sizes_in
+from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import TensorType
 
 
@@ -67,10 +70,16 @@ class _Graph:
     def may_join(self, first: _Cluster, second: _Cluster) -> bool:
         if first is second or len(first.positions) + len(second.positions) > tuning.MOST_STAGES:
             return False
-        return first.readers.get(second, False) and not any(reader.later & second.own for reader in first.readers)
+        if second.later & first.own or not first.readers.get(second, True):
+            return False
+        return not any(reader.later & second.own for reader in first.readers)
 
-    def join(self, first: _Cluster, second: _Cluster) -> None:
-        del self.clusters[first], first.readers[second], second.sources[first]
+    def try_to_join(self, first: _Cluster, second: _Cluster) -> None:
+        if not self.may_join(first, second):
+            return
+        del self.clusters[first]
+        if second in first.readers:
+            del first.readers[second], second.sources[first]
         for reader, is_in_step in first.readers.items():
             del reader.sources[first]
             second.precede(reader, is_in_step)
@@ -103,9 +112,15 @@ class _Graph:
 
 def clustered(ops: Sequence[Operation], stages: Mapping[Operation, Stage]) -> list[list[Operation]]:
     graph = _Graph(ops, stages)
-    readers = {op: [ops[reader.positions[0]] for reader in graph.of[op].readers] for op in stages}
+    readers = {op: [ops[each.positions[0]] for each, fits in graph.of[op].readers.items() if fits] for op in stages}
     for op in reversed(ops):
         for reader in readers.get(op, ()):
-            if graph.may_join(graph.of[op], graph.of[reader]):
-                graph.join(graph.of[op], graph.of[reader])
+            graph.try_to_join(graph.of[op], graph.of[reader])
+    sharers: dict[tuple[SSAValue, Size], list[Operation]] = {}
+    for op in (op for op in ops if op in stages):
+        for value in (value for value, is_in_step in stages[op].reads.items() if is_in_step):
+            sharers.setdefault((value, stages[op].extent), []).append(op)
+    for pair in (pair for found in sharers.values() for pair in itertools.pairwise(found)):
+        if any(len(stages[op].totals) == len(op.results) and len(graph.of[op].positions) == 1 for op in pair):
+            graph.try_to_join(*(graph.of[op] for op in pair))
     return graph.in_order()

@@ -11,11 +11,10 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.backends.cpu import tuning
 from kcompile.dialects import host, launches, loops, primitives, sizes
-from kcompile.dialects.literals import Arguments, Operand
 from kcompile.dialects.queries import captured, runs_on
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import Number
-from kcompile.dialects.tiles import ProductOp, holds_rows
+from kcompile.dialects.tiles import ProductOp, holds_rows, is_product
 from kcompile.dialects.types import DType, TensorType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
@@ -23,8 +22,6 @@ from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import Fold, Node, Read, Scan, Var
 from kcompile.nests.writer import write_nest
-
-_PRODUCTS = {"aten.mm.default": 2, "aten.addmm.default": 3}
 
 
 @dataclass
@@ -96,12 +93,6 @@ def _broadcast(type: TensorType, shape: tuple[Size, ...]) -> TensorType:
     return TensorType.of(type.dtype, shape, type.device, [0, 0, *strides][-2:])
 
 
-def is_product(op: object) -> bool:
-    if not isinstance(op, host.CallOp) or op.callee.data not in _PRODUCTS:
-        return False
-    return op.arguments.data == Arguments(tuple(map(Operand, range(_PRODUCTS[op.callee.data]))))
-
-
 def product_stage(op: Operation, hints: Mapping[str, int]) -> Stage | None:
     """Many rows times a small weight, or two factors of many rows each that sum to a small matrix."""
     if not is_product(op) or not runs_on(op, "cpu"):
@@ -146,7 +137,7 @@ def nest_stage(op: loops.NestOp, nest: Nest, hints: Mapping[str, int]) -> Stage 
         return None
     if any(isinstance(node, Fold | Scan) and node.variable is row for node in nodes):
         return None
-    reads = dict.fromkeys(captured(op), True)
+    reads = {value: isinstance(value.type, TensorType) for value in captured(op)}
     for node in nodes:
         if isinstance(node, Read):
             reads[node.tensor] &= node.coordinates[:1] == (row,)

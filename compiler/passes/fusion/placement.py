@@ -27,6 +27,8 @@ class Placement:
         """What must exist as a value, by which position, and why."""
         self.overwritten: dict[SSAValue, int] = {}
         """The tensors that a result could update in place, and where."""
+        self.next_product = math.inf
+        """The position of the next product that may run in tiles. A stage that moved past it could not share them."""
 
     def store(self, stage: Stage, reason: str) -> None:
         updates = [self.arranged(stage, update) for update in stage.updates]
@@ -79,7 +81,8 @@ class Placement:
         too_late = False
         for group in reversed(self.groups):
             too_late = too_late or group.position >= deadline or self.blocks_update_in_place(stage, group.position)
-            is_related = group in readers or bool(group.sources & stage.sources & ~RAGGED)
+            shares = bool(group.sources & stage.sources & ~RAGGED) and group.position < self.next_product
+            is_related = group in readers or shares
             if (is_related or (is_small and not too_late)) and not (too_late and group.is_pinned):
                 fits = self.has_room(group, stage) and ({group.outer_loop} == outer or self.align(group, stage, *outer))
                 if fits and (group not in readers or self.is_read_in_step(stage, group)):

@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.dialects import host, launches, loops, sizes
 from kcompile.dialects.queries import captured, device_of, sizes_in
+from kcompile.dialects.tiles import is_product
 from kcompile.dialects.types import TensorType
 from kcompile.nests import transforms
 from kcompile.nests.nest import Update
@@ -87,6 +88,8 @@ class _Planner:
         else:
             reason = f"{op.callee.data if isinstance(op, host.CallOp) else op.name} needs it as a tensor"
         self.needed.update(dict.fromkeys(captured(op), (position, reason)))
+        if self.costs.machine.tiles_rows and is_product(op):
+            self.placement.next_product = position
         for result in op.results:
             self.placement.pin_readers(result)
         if not isinstance(op, loops.KernelOp | launches.ViewOp):

@@ -9,7 +9,7 @@ import kcompile
 
 
 def edge_network(x, src, dst, w1, b1, w2):
-    hidden = F.silu(F.linear(torch.cat([x[src], x[dst]], 1), w1, b1))
+    hidden = F.silu(F.linear(torch.cat([x[src], x[dst]], 1).sin(), w1, b1))
     return x.new_zeros(len(x), w2.shape[1]).index_add(0, dst, torch.tanh(hidden @ w2))
 
 
@@ -88,6 +88,15 @@ def test_temporaries_do_not_grow_with_the_edges(set_threads):
     # With hundreds of edges for each node, the sums would be kept in f64.
     few, many = (kcompile.explain(edge_network, *network_arguments(edges, nodes=1000)) for edges in (10_000, 100_000))
     assert few.temporary_bytes == many.temporary_bytes < 10_000 * 24 * 4
+
+
+def test_products_that_move_to_the_nodes_run_in_tiles_too(set_threads):
+    def moved(x, src, dst, w1, b1, w2):
+        hidden = F.silu(F.linear(torch.cat([x[src], x[dst]], 1), w1, b1))
+        return x.new_zeros(len(x), w2.shape[1]).index_add(0, dst, hidden @ w2)
+
+    set_threads(2)
+    check(moved, *learning(network_arguments(3001, width=128, nodes=300)), target="cpu", grad=True)
 
 
 def test_a_bad_index_is_an_error(set_threads):
