@@ -104,7 +104,7 @@ def test_the_zeros_of_an_argument_are_not_relied_on():
 
 def test_a_pruned_layer_stays_with_the_library():
     weight = sparse(64, 64, density=0.4)
-    assert library_calls(lambda x: x @ weight, torch.randn(500, 64)) == ["aten.mm.default"]
+    assert library_calls(lambda x: x @ weight, torch.randn(200, 64)) == ["aten.mm.default"]
 
 
 def test_a_mask_that_is_not_summed_over_keeps_nan():
