@@ -171,8 +171,12 @@ def link_aliases(results: Sequence[Any], sources: Callable[[int], Iterable[Stora
         if isinstance(result, Tensor):
             for source in sources(position):
                 by_source.setdefault(source, [source]).append(storage_of(result))
+    linked: dict[Storage, None] = {}
     for source, group in by_source.items():
         members = dict.fromkeys([*group, *source.possible_aliases])
+        if members.keys() <= linked.keys():
+            continue  # In a chain of `elif`s, nearly every source has the same members.
+        linked = members
         for member in members:
             member.possible_aliases.update(members)
             del member.possible_aliases[member]
