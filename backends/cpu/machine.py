@@ -101,8 +101,14 @@ def fingerprint() -> str:
     return f"{processor.triple} {processor.name} {sorted(processor.features)} {found}"
 
 
+@functools.cache
+def _name_of(host: Processor) -> str:
+    """Asking again would wait for llvmlite's lock, while another thread optimises a module."""
+    return str(llvm.get_host_cpu_name())
+
+
 def function_attributes(processor: Processor) -> str:
-    tuning = f' "tune-cpu"="{llvm.get_host_cpu_name()}"' if processor is host() else ""
+    tuning = f' "tune-cpu"="{_name_of(processor)}"' if processor is host() else ""
     width = 8 * processor.vector_bytes
     return f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"{tuning}'
 

@@ -100,6 +100,8 @@ class _Planner:
         self.position = 0
         self.bases: dict[SSAValue, list[SSAValue]] = {}
         """For a view, the buffers that it may share memory with."""
+        self.views: dict[SSAValue, list[SSAValue]] = {}
+        """The other way round, as it is before any result has a buffer."""
         self.last_use: dict[SSAValue, int] = {}
         self.last_view: dict[SSAValue, int] = {}
         self.declared = {
@@ -138,6 +140,8 @@ class _Planner:
             if isinstance(op, launches.ViewOp) or (isinstance(op, host.CallOp) and _may_alias(op.callee.data)):
                 for result in op.results:
                     self.bases[result] = [base for tensor in used for base in (tensor, *self.bases.get(tensor, ()))]
+                    for base in self.bases[result]:
+                        self.views.setdefault(base, []).append(result)
 
     def find_destination(self, write: host.WriteOp) -> None:
         """Follows the written value back through the results that it started from."""
@@ -171,7 +175,7 @@ class _Planner:
         for result, buffer in zip(list(kernel.results), buffers, strict=True):
             self.last_use[buffer] = self.last_use.get(result, self.position)
             self.last_view[buffer] = self.last_view.get(result, -1)
-            for bases in self.bases.values():
+            for bases in map(self.bases.__getitem__, self.views.get(result, ())):
                 bases[:] = [buffer if base is result else base for base in bases]
             result.replace_all_uses_with(buffer)
             if result.type != buffer.type:

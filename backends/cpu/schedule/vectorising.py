@@ -149,6 +149,7 @@ class _Lanes:
         self.loop = loop
         self.lanes = lanes
         self.varying: set[SSAValue] = {loop.variable}
+        self.updates: dict[Block, dict[object, loops.UpdateOp]] = {}
         self.apart: dict[Operation, _Plan] = {}
         """The folds that had better run for one lane after another."""
 
@@ -208,18 +209,25 @@ class _Lanes:
         step = lane_step(op, op.offset, self.loop.variable, self.varying.__contains__)
         return step if isinstance(step, int) and abs(step) <= LONGEST_STRIDE else None
 
+    def beside(self, op: loops.UpdateOp, reach: int) -> list[loops.UpdateOp]:
+        """The updates of its block that lie fewer than `reach` elements away."""
+        assert op.parent is not None
+        if op.parent not in self.updates:
+            updates = (other for other in op.parent.ops if isinstance(other, loops.UpdateOp))
+            self.updates[op.parent] = {(u.target.data, u.mask, u.indices, u.offset): u for u in updates}
+        places = ((op.target.data, op.mask, op.indices, op.offset + apart) for apart in range(1 - reach, reach))
+        return list(filter(None, map(self.updates[op.parent].get, places)))
+
     def update(self, op: loops.UpdateOp) -> float:
         step, registers = self.step(op), self.registers(op.value)
         if op.combiner == "set" and op.is_indirect and step != 1 and op.parent is not self.loop.body.block:
             # Lanes would overtake the iterations of the inner loop, and the last must win.
             return math.inf
-        assert op.parent is not None
-        beside = [other for other in op.parent.ops if isinstance(other, loops.UpdateOp)]
         if step == 0 and op.combiner != "set" and (op.mask is None or op.offset == 0):
             stays_in_registers = not any(self.loop.is_ancestor(index.owner) for index in op.indices)
             return 3 * registers + (0 if stays_in_registers else 3 * math.log2(self.lanes))
         if step == 1:
             return self.chooser.scalar(op) * registers
-        if interleaved(op, beside, step):
+        if step is not None and interleaved(op, self.beside(op, step), step):
             return 3 * registers
         return (tuning.SCATTER if self.chooser.vector_bytes == 64 else tuning.NARROW_SCATTER) * self.lanes

@@ -52,7 +52,10 @@ class Cost(NamedTuple):
     """Those of the reads that are no cheaper for finding their element in the cache."""
 
     def scaled(self, share: float, copies: int) -> Cost:
-        return Cost(*(part * share for part in self))._replace(nodes=self.nodes * copies, folds=self.folds)
+        if share == copies == 1:
+            return self
+        arithmetic, memory, reads, nodes, folds, gathers = self
+        return Cost(arithmetic * share, memory * share, reads * share, nodes * copies, folds, gathers * share)
 
 
 def _total(costs: Iterable[Cost]) -> Cost:
@@ -128,8 +131,11 @@ class Estimator:
                     memory=moved, reads=sum(shares), gathers=is_gather * sum(shares)
                 )
                 continue
+            share, copies = sum(shares), len(shares)
             for key, part in self._cones[tensor].items():
-                cone[key] = max(part.scaled(sum(shares), len(shares)), cone.get(key, Cost()))
+                part = part.scaled(share, copies)
+                if cone.setdefault(key, part) < part:
+                    cone[key] = part
         return cone
 
     def _times(self, node: Node, trips: Mapping[Var, float]) -> float:

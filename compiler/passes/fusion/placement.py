@@ -22,6 +22,8 @@ class Placement:
         self.written = written
         self.groups: list[Group] = []
         """From the last to run to the first."""
+        self._pinned = 0
+        """So many of them, from the start of that list, are known to be pinned."""
         self.readers: dict[SSAValue, dict[Group, None]] = {}
         self.needed: dict[SSAValue, tuple[int, str]] = {}
         """What must exist as a value, by which position, and why."""
@@ -54,6 +56,11 @@ class Placement:
             if init in self.written or not is_argument:
                 self.overwritten[init] = group.position
 
+    def pin_all(self) -> None:
+        for group in self.groups[self._pinned :]:
+            group.is_pinned = True
+        self._pinned = len(self.groups)
+
     def pin_readers(self, tensor: SSAValue) -> None:
         for group in self.readers.get(tensor, ()):
             group.is_pinned = True
@@ -79,7 +86,10 @@ class Placement:
         deadline = self.needed[stage.value][0] if stage.value in self.needed else math.inf
         is_small = self.costs.iterations(updates[0].loops) <= self.costs.machine.few_iterations
         too_late = False
-        for group in reversed(self.groups):
+        for number in reversed(range(len(self.groups))):
+            if too_late and number < self._pinned:
+                break
+            group = self.groups[number]
             too_late = too_late or group.position >= deadline or self.blocks_update_in_place(stage, group.position)
             shares = bool(group.sources & stage.sources & ~RAGGED) and group.position < self.next_product
             is_related = group in readers or shares

@@ -94,8 +94,7 @@ class _Planner:
             self.placement.pin_readers(result)
         if not isinstance(op, loops.KernelOp | launches.ViewOp):
             # Later kernels may need a number or a size from here, or rely on what it checks.
-            for group in self.placement.groups:
-                group.is_pinned = True
+            self.placement.pin_all()
         return True
 
     def reads_number(self, value: SSAValue) -> bool:
