@@ -37,6 +37,7 @@ from kcompile.nests.writer import write_nest
 _FEW_ROWS = 32
 _CHUNK = 1024
 _LONG_SCAN = 16 * _CHUNK
+_MOST_CHOICES = 64  # A longer concatenation is stored: as a map, splitting its loops takes quadratic time.
 _FEW_UPDATES = 16  # With fewer than one update for so many elements, a copy in f32 would be most of the work.
 
 
@@ -111,6 +112,8 @@ def _reshape(op: tensor.ReshapeOp, cursor: _Cursor) -> Result:
 
 def _concat(op: tensor.ConcatOp, cursor: _Cursor) -> Result:
     along = op.dimension.data
+    if len(op.operands) > _MOST_CHOICES:
+        return _piece_by_piece(op)
 
     def element(at: Sequence[Size]) -> Node:
         start: Size = 0
@@ -127,6 +130,17 @@ def _concat(op: tensor.ConcatOp, cursor: _Cursor) -> Result:
         return chosen
 
     return tabulate(op.type, element)
+
+
+def _piece_by_piece(op: tensor.ConcatOp) -> Result:
+    along, updates = op.dimension.data, []
+    start: Size = 0
+    for piece in op.operands:
+        if (type := type_of(piece)).shape[along] != 0:
+            at = variables(type.shape)
+            updates.append(Update(at, (*at[:along], at[along] + start, *at[along + 1 :]), build.read(piece, at)))
+            start += type.shape[along]
+    return Result(op.type, updates)
 
 
 def _insert(op: tensor.InsertOp, cursor: _Cursor) -> Result:
