@@ -16,22 +16,39 @@ from kcompile.dialects.types import TensorType
 _OpT = TypeVar("_OpT", bound=Operation)
 
 
+def walk(op: Operation) -> list[Operation]:
+    """`op.walk()`, whose generators hand each op up through every level around it: slow in a long chain of `elif`s."""
+    found, pending = [], [op]
+    while pending:
+        found.append(inner := pending.pop())
+        for region in reversed(inner.regions):
+            block = region.last_block
+            while block is not None:
+                last = block.last_op
+                while last is not None:
+                    pending.append(last)
+                    last = last.prev_op
+                block = block.prev_block
+    return found
+
+
 def captured(op: Operation) -> list[SSAValue]:
     """The values from outside that `op`, or anything inside it, uses."""
     if not op.regions:
         return list(dict.fromkeys(op.operands))
     inside: set[SSAValue] = set()
     used: dict[SSAValue, None] = {}
-    for inner in op.walk():
+    for inner in walk(op):
         used.update(dict.fromkeys(inner.operands))
         inside.update(inner.results)
-        inside.update(argument for region in inner.regions for block in region.blocks for argument in block.args)
+        for region in inner.regions:
+            inside.update(argument for block in region.blocks for argument in block.args)
     return [value for value in used if value not in inside]
 
 
 def sizes_in(op: Operation) -> Iterator[Size]:
     """Every size expression that `op`, or anything inside it, depends on."""
-    for inner in op.walk():
+    for inner in walk(op):
         for value in (*inner.operands, *inner.results):
             if isinstance(value.type, TensorType):
                 yield from (*value.type.shape, *value.type.strides)

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from kcompile import failures
 from kcompile.dialects import loops, scalars, sizes
 from kcompile.dialects.launches import LaunchOp
-from kcompile.dialects.queries import captured, device_of, raises, sizes_in
+from kcompile.dialects.queries import captured, device_of, raises, sizes_in, walk
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import TensorType, type_of
@@ -64,12 +64,12 @@ class Kernel:
 
     @functools.cached_property
     def lines(self) -> list[Line]:
-        return source_lines(self.op.walk())
+        return source_lines(walk(self.op))
 
     @functools.cached_property
     def sites(self) -> list[Operation]:
         """The ops that can raise. A failing kernel records which, and two integers: for a bound, index and size."""
-        return [op for op in self.op.walk() if raises(op)]
+        return [op for op in walk(self.op) if raises(op)]
 
     def faults(self) -> list[failures.Site]:
         """For each site, what makes its exception from the two integers. These do not keep the IR alive."""

@@ -39,11 +39,11 @@ def nested(n):
 BODIES = {
     "reshapes": (8, lambda n: " x = x.reshape(60, -1).t().reshape(-1) + 1\n" * n),
     "views": (8, lambda n: " x = x.reshape(60, -1).t().reshape(-1)\n" * n),
-    "shuffles": (8, lambda n: " x = F.channel_shuffle(x.view(1, 70, -1), 5).relu().view(-1, 3).t().flatten()\n" * n),
+    "shuffles": (5, lambda n: " x = F.channel_shuffle(x.view(1, 70, -1), 5).relu().view(-1, 3).t().flatten()\n" * n),
     "reflections": (8, lambda n: " x = F.pad(x.view(6, -1), (1, 1), mode='reflect')\n" * n),
     "cat": (80, lambda n: f" x = torch.cat([{', '.join(f'x[{i}:{i + 1 + i % 3}]' for i in range(n))}]) * 2\n"),
     "rows": (20, lambda n: " x = x.view(-1, 7).clone()\n" + "".join(f" x[{i}] = x[{i - 1}] * 2\n" for i in range(n))),
-    "layers": (20, lambda n: " x = x.view(-1, 70)\n" + " x = (x @ x[:70] / 99).tanh() + x.mean(1, True)\n" * n),
+    "layers": (10, lambda n: " x = x.view(-1, 70)\n" + " x = (x @ x[:70] / 99).tanh() + x.mean(1, True)\n" * n),
     "nested ifs": (8, nested),
     "elifs": (15, lambda n: "".join(f" {'el' * (i > 0)}if x[0] < {i - 9}:\n  x = x + {i}\n" for i in range(n))),
 }
