@@ -21,7 +21,7 @@ from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
 from kcompile.failures import Site
 
-# The characters of LLVM IR after which a module is handed to another thread: about a fifth of a second of its work.
+# The characters of LLVM IR after which a module is handed to another thread. A short program needs none.
 _MODULE_LENGTH = 200_000
 # By whether a kernel is brief, and so keeps Python's lock.
 _ENTRY = {False: ctypes.CFUNCTYPE, True: ctypes.PYFUNCTYPE}

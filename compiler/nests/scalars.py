@@ -43,7 +43,7 @@ _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 # Index arithmetic is reasoned about as exact, so it takes only coefficients that leave 64 bits far from overflow.
 _LARGEST_COEFFICIENT = 1 << 24
 HEAVIEST = 16
-"""Of a coordinate's `sizes.weight`. Two reshapes of rank 6 with a permutation between them come to 12."""
+"""Of a coordinate's `sizes.weight`. One reshape comes to 2, and each further one multiplies that."""
 
 
 class at_line:

@@ -29,7 +29,7 @@ class _Unrepeatable(Exception):
 
 
 class _Result(NamedTuple):
-    layout: tuple[Any, ...]
+    layout: tuple[Any, Any, Any, torch.dtype, torch.device]
     """Sizes, strides, offset, dtype and device."""
     is_view: bool
 
@@ -46,7 +46,7 @@ def _extent(size: Any) -> Hashable:
     return size if type(size) is int else private.expression_of(size)
 
 
-def _looks(op: Any, item: Any) -> Hashable:
+def _looks(op: Any, item: Any) -> tuple[Any, ...]:
     kind = type(item)
     if kind is private.FakeTensor:
         is_mask = op is aten.index.Tensor and item.dtype in (torch.bool, torch.uint8)
