@@ -39,7 +39,8 @@ class Reach(NamedTuple):
     operand: int | None  # None for the result
     at: tuple[Size, ...]
     components: tuple[int, ...]
-    lookup: tuple[int, int, str] | None  # a dimension that goes through indices, their operand, and the bound's mode
+    lookup: tuple[int, int, str, int] | None
+    """A dimension that goes through indices, their operand, the bound's mode, and how many slices an index names."""
 
 
 class Entry(NamedTuple):
@@ -161,6 +162,7 @@ class _Nests:
         self.loops = tuple(Var(self._evaluated(extent, ())) for extent in family.extents)
         self.channel = len(self.loops) - 1 if len(self.loops) > 1 else None
         self._packed: dict[Reach, Tensor] = {}
+        self._split: dict[tuple[int, int, int], Tensor] = {}
 
     def _evaluated(self, size: Size, variables: At) -> Size:
         def value(atom: Slot | Symbol) -> Size:
@@ -170,8 +172,16 @@ class _Nests:
 
     # ---- where elements are
 
+    def _source(self, reach: Reach) -> Tensor:
+        """Where an index names several slices, those get a dimension of their own."""
+        assert reach.operand is not None
+        source, (dim, _, _, parts) = Tensor(self.operands[reach.operand]), reach.lookup or (0, 0, "", 1)
+        if parts > 1 and (key := (reach.operand, dim, parts)) not in self._split:
+            self._split[key] = self.b.reshape(source, replaced(source.shape, dim, source.shape[dim] // parts, parts))
+        return self._split.get((reach.operand, dim, parts), source)
+
     def _type(self, reach: Reach) -> TensorType:
-        return self.type if reach.operand is None else self.operands[reach.operand].type
+        return self.type if reach.operand is None else self._source(reach).type
 
     def _plainly(self, reach: Reach, component: Size) -> tuple[Size, ...]:
         variables = (*self.loops, *unravel(component, reach.components))
@@ -181,7 +191,7 @@ class _Nests:
         at = self._plainly(reach, component)
         if reach.lookup is None:
             return at
-        dim, indices, mode = reach.lookup
+        dim, indices, mode, _ = reach.lookup
         index = build.read(self.operands[indices], [at[dim]])
         return replaced(at, dim, build.bound(index, self._type(reach).shape[dim], mode))
 
@@ -207,7 +217,7 @@ class _Nests:
 
     def _pack(self, reach: Reach) -> Tensor:
         """It takes several updates, so fusion cannot undo it."""
-        count, source = math.prod(reach.components), Tensor(self.operands[reach.operand or 0])
+        count, source = math.prod(reach.components), self._source(reach)
         shape = self._packed_shape(reach, count)
         rows = (*([Var(shape[0])] if reach.lookup else []), *self._rows(reach))
         parts: list[tuple[tuple[Var, ...], Size]] = [((), component) for component in range(count)]
@@ -223,7 +233,7 @@ class _Nests:
 
     def _read(self, reach: Reach, component: Size, is_often: bool) -> Node:
         if not (is_often or reach.lookup) or not self._is_strided(reach):
-            return build.read(self.operands[reach.operand or 0], self._coordinates(reach, component))
+            return self._source(reach).read(self._coordinates(reach, component))
         if reach not in self._packed:
             self._packed[reach] = self._pack(reach)
         return self._packed[reach].read(self._in_packed(reach, component))

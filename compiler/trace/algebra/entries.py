@@ -89,7 +89,7 @@ class Enumeration:
         def reached(operand: int | None, at: Sequence[Size], lookup: Lookup | None) -> tuple[Reach, np.ndarray]:
             own = tuple(label for size in at for label in digits(size) if label not in loops)
             shape: Any = tuple(label.extent for label in own)
-            through = lookup and (lookup.dim, self._operand(lookup.indices), lookup.mode)
+            through = lookup and (lookup.dim, self._operand(lookup.indices), lookup.mode, lookup.parts)
             reach = Reach(operand, tuple(self._numbered(size, (*loops, *own)) for size in at), shape, through)
             return reach, np.ravel_multi_index([values[label] for label in own], shape) if own else 0 * positions
 

@@ -5,6 +5,7 @@ Most of the judgement is in `_operand`, which says when a product is written out
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -144,7 +145,7 @@ class Notation:
         row = self._narrowed(read(x), dim % len(old), self._start(index, old[dim]), 1)
         return row.each(lambda term: term.placed(dim % len(old)))
 
-    def _gather(self, node: Node, *_: Any) -> Sum:
+    def _gather(self, node: Node, read: Any, *_: Any) -> Sum:
         if (rows := self.editor.rows(node)) is None:
             raise Inexpressible
         lookup = Lookup(rows.dim, rows.indices, "wrap" if rows.wraps else "raise")
@@ -152,10 +153,18 @@ class Notation:
         def gathered(x: Sum) -> Sum:
             return x.each(lambda term: terms.gathered(term, lookup, self.shape(rows.indices)[0], self.shape))
 
-        try:
-            return gathered(self._view(rows.base))
-        except Inexpressible:
-            return gathered(self._itself(rows.base))
+        # The pieces of a concatenation are gathered apart, so that a slice of the rows reads its own piece.
+        for base in (read(rows.base), self._view(rows.base)):
+            if base.terms and all(term.is_view for term in base.terms):
+                with contextlib.suppress(Inexpressible):
+                    need(
+                        all(
+                            terms.volume(t.places[rows.dim].labels) == self.shape(rows.base)[rows.dim]
+                            for t in base.terms
+                        )
+                    )
+                    return gathered(base)
+        return gathered(self._itself(rows.base))
 
     # ---- sums
 

@@ -27,7 +27,7 @@ from kcompile.trace.algebra.editing import Editor
 from kcompile.trace.algebra.entries import Enumeration
 from kcompile.trace.algebra.notation import RULES, VIEWS, Notation, Sum
 from kcompile.trace.algebra.planning import Planner
-from kcompile.trace.algebra.terms import Labels, Lookup, Term, position
+from kcompile.trace.algebra.terms import Factor, Labels, Lookup, Term, position
 from kcompile.trace.devices import Placement
 from kcompile.trace.graph import Constant, Generated, Meta, Node, Value
 from kcompile.trace.patterns import Patterns
@@ -113,6 +113,8 @@ def _has_interleaved_rows(planner: Planner, term: Term) -> bool:
     loops = planner.loops(term)
     if len(term.factors) < 2 or len(loops) != 2 or planner.count(loops[1:]) < _FEWEST_CHANNELS:
         return False
+    if any(factor.lookup and factor.lookup.parts > 1 for factor in term.factors):
+        return True
     rows = [factor.labels for factor in term.factors if factor.lookup] + [term.kept] * bool(term.scatter)
     return any(loops[1] in labels[:-1] and labels[-1] not in loops for labels in rows)
 
@@ -188,9 +190,13 @@ def _by_einsum(terms: Sequence[Term], meta: Meta, values: Sequence[Any], extent:
             found[lookup.dim] = tensors[lookup.indices][found[lookup.dim]].long()
         return tuple(found)
 
+    def source(factor: Factor) -> Tensor:
+        tensor, lookup = tensors[factor.value], factor.lookup
+        return tensor.unflatten(lookup.dim, (-1, lookup.parts)) if lookup and lookup.parts > 1 else tensor
+
     total = torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device)
     for term in terms:
-        parts = [(tensors[f.value][indices(f.at, f.lookup, f.labels)], f.labels) for f in term.factors]
+        parts = [(source(f)[indices(f.at, f.lookup, f.labels)], f.labels) for f in term.factors]
         unused = set(term.labels).difference(*(labels for _, labels in parts))
         parts += [(total.new_ones(extent(label.extent)), (label,)) for label in term.labels if label in unused]
         numbered = (item for tensor, labels in parts for item in (tensor, list(map(term.labels.index, labels))))

@@ -57,6 +57,8 @@ class Lookup(NamedTuple):
     dim: int
     indices: Value
     mode: str
+    parts: int = 1
+    """If more, an index names a run of so many slices. The dimension then counts as two: the run, and the slice."""
 
 
 class Factor(NamedTuple):
@@ -232,11 +234,16 @@ def multiplied(left: Term, right: Term) -> Term:
 
 
 def gathered(term: Term, lookup: Lookup, count: Size, shape_of: Callable[[Value], Shape]) -> Term:
-    """The rows of a view that the indices name, if the dimension is a whole one of the tensor behind the view."""
-    (factor,), labels = term.factors, term.places[lookup.dim].labels
-    need(len(labels) == 1 and labels[0] in factor.at and factor.lookup is None)
-    dim = factor.at.index(labels[0])
-    need(shape_of(factor.value)[dim] == labels[0].extent)
-    rows = fresh(count)
-    term = replace(term, factors=(factor._replace(lookup=lookup._replace(dim=dim)),))
-    return term.placed(lookup.dim, Place(0, rows)).substituted({labels[0]: position(rows)})
+    """The rows of a view that the indices name, if they run over a whole dimension of the tensor behind the view."""
+    (factor,), (start, labels) = term.factors, term.places[lookup.dim]
+    need(len(labels) == 1 and labels[0] in factor.labels and factor.lookup is None and start == 0)
+    (row,), rows = labels, fresh(count)
+    dim = next(dim for dim, at in enumerate(factor.at) if row in digits(at))
+    parts = sizes.slope(factor.at[dim], row)
+    if not isinstance(parts, int) or shape_of(factor.value)[dim] != parts * row.extent:
+        raise Inexpressible
+    within = factor.at[dim] - parts * row
+    need(sizes.within(within, parts))
+    at = (*factor.at[:dim], position(rows), *[within] * (parts > 1), *factor.at[dim + 1 :])
+    factor = Factor(factor.value, at, lookup._replace(dim=dim, parts=parts))
+    return replace(term, factors=(factor,)).placed(lookup.dim, Place(0, rows))

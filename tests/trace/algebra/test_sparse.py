@@ -47,6 +47,18 @@ def test_nothing_is_stored_or_saved_for_each_edge():
     assert max(saved) == 1000 * CHANNELS  # the weights, which are an argument
 
 
+def test_rows_that_are_gathered_from_a_concatenation_of_transposed_pieces(target):
+    coefficients = on_target(sparse(3, 5, 7, dtype=torch.float64), target)
+
+    def layer(x, y, w, src, dst):
+        piece = x.reshape(3 * NODES, CHANNELS).sin().view(NODES, 3, CHANNELS).mT.flatten(1)
+        rows = torch.cat([x.cos(), 2 * piece], 1)[src][:, 3 * CHANNELS :].view(EDGES, CHANNELS, 3)
+        messages = torch.einsum("eui,ej,ijk,eu->euk", rows, y, coefficients, w)
+        return x.new_zeros(NODES, CHANNELS, 7).index_add(0, dst, messages)
+
+    check(layer, *graph(torch.float64), target=target, grad=True, strict=True)
+
+
 def test_values_may_change_and_a_new_non_zero_is_seen():
     coefficients, args = sparse(3, 5, 7), [x.detach() for x in graph()]
     convolve = convolution(coefficients)
