@@ -61,7 +61,7 @@ def check_program(seed, target, monkeypatch):
         compare(3, 0)
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4])
+@pytest.mark.parametrize("seed", [1, 3, 4, 6, 8])  # some that compile quickly
 def test_programs_agree_with_eager(seed, monkeypatch):
     check_program(seed, "cpu", monkeypatch)
 
