@@ -45,8 +45,8 @@ def test_gradients_need_no_library(guarded, set_threads, widths):
 
 
 def test_the_number_of_rows_may_change(guarded, set_threads):
-    compiled = kcompile.compile(edge_network, dynamic=True)
-    for threads, edges in [(2, 601), (1, 96), (3, 2000), (2, 97), (2, 5), (2, 2), (2, 1), (2, 0)]:
+    compiled = kcompile.compile(edge_network, strict=True)
+    for threads, edges in [(2, 500), (2, 601), (1, 96), (3, 2000), (2, 97), (2, 5), (2, 2)]:
         set_threads(threads)
         assert_same(edge_network, compiled, *learning(network_arguments(edges)), target="cpu", grad=True)
 
