@@ -51,11 +51,11 @@ host.func @both_gradients(
 // CHECK-NEXT:   host.view %x from start * 16
 // CHECK-NEXT:   loops.product {{.*}} : !tensor.of<f64[8, 16], cpu>
 
-host.func @a_reader_of_other_rows(%x: !tensor.of<f32[E, 24], cpu>, %w: !tensor.of<f32[24, 24], cpu>) {
-  %y = host.call "aten.mm.default"(%x, %w) : !tensor.of<f32[E, 24], cpu>
-  %flipped = loops.nest (set) : !tensor.of<f32[E, 24], cpu> {
+host.func @a_reader_of_other_rows(%x: !tensor.of<f32[E, 200], cpu>, %w: !tensor.of<f32[200, 200], cpu>) {
+  %y = host.call "aten.mm.default"(%x, %w) : !tensor.of<f32[E, 200], cpu>
+  %flipped = loops.nest (set) : !tensor.of<f32[E, 200], cpu> {
     loops.for %e < E {
-      loops.for %f < 24 {
+      loops.for %f < 200 {
         %element = loops.read %y[E - 1 - %e, %f]
         loops.update 0[%e, %f], %element
       }
@@ -63,6 +63,7 @@ host.func @a_reader_of_other_rows(%x: !tensor.of<f32[E, 24], cpu>, %w: !tensor.o
   }
   host.return %flipped
 }
+// The product is left alone, and its weight is too large for that to pay.
 // CHECK-LABEL: @a_reader_of_other_rows
 // CHECK-NOT: loops.tiles
 
@@ -75,7 +76,9 @@ host.func @a_weight_that_needs_all_rows(%x: !tensor.of<f32[E, 24], cpu>, %w: !te
 }
 // CHECK-LABEL: @a_weight_that_needs_all_rows
 // CHECK-NEXT: %[[Y:.*]], %[[GRAM:.*]] = loops.tiles (set, add from 0.0)
-// CHECK:      host.call "aten.mm.default"(%[[Y]], %[[GRAM]])
+// CHECK:      loops.tiles (set)
+// CHECK-NEXT:   host.view %[[Y]] from start * 24
+// CHECK-NEXT:   loops.product %{{.*}}, %[[GRAM]]
 
 host.func @large_weights(%x: !tensor.of<f32[E, 2048], cpu>, %w: !tensor.of<f32[2048, 2048], cpu>) {
   %y = host.call "aten.mm.default"(%x, %w) : !tensor.of<f32[E, 2048], cpu>
