@@ -83,7 +83,7 @@ def test_modules(name, compiler):
         assert_same(model, compiled, *MODELS[name].inputs(scale), target="cpu", grad=True)
     with torch.profiler.profile() as profile:
         compiled(*MODELS[name].inputs(scale))
-    assert any("_map_" in event.name for event in profile.events()), "no kernel ran"
+    assert any("_map_" in event.name or "_tiles_" in event.name for event in profile.events()), "no kernel ran"
 
 
 @pytest.mark.parametrize("name", GRAPH_LAYERS)
