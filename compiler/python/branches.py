@@ -110,6 +110,10 @@ class _Join:
         if not all(is_read):
             side = is_read.index(False)
             return transform(values[1 - side], partial(self._one_sided, missing=side), paths.opens)
+        if values[0] is not values[1] and self.before.reaches(
+            id(item) for item in values if type(item) in (list, dict)
+        ):
+            session().assumed_at |= self.tests  # merging makes a third container, which other names would not see
         return combine(values[0], values[1], partial(self._both_sided, is_test=paths.is_flag(slot)), paths.opens)
 
     def _one_sided(self, leaf: Any, missing: int) -> Any:

@@ -7,6 +7,7 @@ Code that cannot be seen runs while tracing only if it is known to depend on not
 from __future__ import annotations
 
 import builtins
+import collections
 import datetime
 import functools
 import operator
@@ -31,6 +32,7 @@ from kcompile.python import (
     containers,
     functions,
     iteration,
+    lists,
     modes,
     objects,
     operators,
@@ -43,7 +45,7 @@ from kcompile.python.collecting import Appender, Collected
 from kcompile.python.frames import Default, Frame, Generator, binder, machine, resume
 from kcompile.python.layout import layout_of
 from kcompile.python.outside import ATOMS, Handover, is_changing, is_followed, namespace_of, observed
-from kcompile.python.session import UNSEEN, Tail, call, session
+from kcompile.python.session import UNSEEN, Region, Tail, Why, call, session
 from kcompile.python.state import IS_IMMUTABLE, attributes_of
 from kcompile.trace import private
 from kcompile.trace.user_code import Author, author_of, is_installed, is_opaque
@@ -57,13 +59,16 @@ _IS_GENERATOR, _IS_ASYNCHRONOUS = 0x20, 0x380  # flags of code
 
 _PURE = {
     *"builtins math cmath operator itertools functools collections heapq bisect struct re sre string json".split(),
-    *"numpy scipy sympy mpmath decimal fractions statistics unicodedata hashlib codecs datetime weakref random".split(),
-    *"enum typing abc inspect types dataclasses contextvars thread textwrap kcompile numbers array copyreg".split(),
+    *"numpy sympy mpmath decimal fractions statistics unicodedata hashlib codecs datetime weakref random".split(),
+    *"enum typing abc inspect types dataclasses contextvars textwrap kcompile numbers array copyreg".split(),
 }
 _ON_FILES = re.compile(r"load|save|dump$|(from|to)file|genfromtxt|memmap|exec$")  # the exceptions in those packages
 _ABOUT_CLASSES = {"typing", "abc"}  # they look into no object
 _ONLY_LOOK = {"builtins", "operator", "inspect", "dataclasses", "types", "kcompile", "copyreg"}
-_ALSO_PURE = {sys.intern, sys.getsizeof, os.fspath}
+_ALSO_PURE = {sys.intern, sys.getsizeof, os.fspath, threading.Lock, type(threading.RLock()), threading.local}
+# Python that works with other threads or processes, which would not see what the trace stores. A few only ask.
+_CONCURRENT = {"threading", "concurrent", "multiprocessing", "queue", "subprocess", "asyncio", "socket"}
+_ASKING = {"is_set", "current_thread", "main_thread", "name", "ident", "RLock"}
 _OF_THEIR_OBJECT = {type(threading.Lock()).locked}  # they only read it
 _RANDOM = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
@@ -103,11 +108,15 @@ def _step(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kind, tracing = type(function), session()
     if kind is MethodType:
         return Tail(function.__func__, (function.__self__, *args), kwargs)
+    if tracing.rows:
+        lists.check_call(function, args)
     is_known = issubclass(kind, _HASHED_BY_IDENTITY) or is_opaque(function) and kind.__hash__ is not None
     if is_known and (rule := _RULES.get(function)) is not None:
         if (result := rule(*args, **kwargs)) is not UNSEEN:
             return result
-    if is_known and (function in _VOLATILE or function in _UNSEEDED and not args and not kwargs):
+    if is_known and (
+        function in _VOLATILE or function in _UNSEEDED and all(x is None for x in (*args, *kwargs.values()))
+    ):
         _refuse_volatile(function)
     if kind is FunctionType:
         return _function(function, args, kwargs)
@@ -159,6 +168,14 @@ def _function(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any
             if _SETTING.match(function.__name__)
             else tracing.eagerly(function.__qualname__)
         )
+    if (
+        author is Author.LIBRARY
+        and str(function.__module__).partition(".")[0] in _CONCURRENT
+        and function.__name__ not in _ASKING
+    ):
+        tracing.eagerly(function.__qualname__)
+    if function is collections.namedtuple:
+        return _unseen(function, args, kwargs)
     values = [*args, *kwargs.values()]
     if (
         author is Author.USER
@@ -195,7 +212,11 @@ def _frame(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) 
     if code.co_freevars:
         variables.update(zip(code.co_freevars, call(getattr, function, "__closure__"), strict=True))
     frame = Frame(layout_of(code), namespace_of(function), variables)
-    return Generator(frame, scope=tracing.recorder.scope) if code.co_flags & _IS_GENERATOR else frame
+    if not code.co_flags & _IS_GENERATOR:
+        return frame
+    region = Region(Why.EXACT, function.__name__, tracing.recorder.line(), tuple(tracing.sites))
+    tracing.generators.append((Generator(frame, scope=tracing.recorder.scope), region))
+    return tracing.generators[-1][0]
 
 
 def _construction(kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -205,8 +226,12 @@ def _construction(kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         session().constructions.setdefault(session().sites[-1] if session().sites else 0, kind.__name__)
     parts = [objects.in_class(kind, name) for name in ("__new__", "__init__")]
     written = [part for part in (getattr(item, "__func__", item) for item in parts) if type(part) is FunctionType]
+    if (
+        type(getattr(kind, "__del__", None)) is FunctionType
+        and author_of(kind.__del__.__code__.co_filename) is Author.USER
+    ):
+        session().eagerly(kind.__name__)
     if issubclass(kind, BaseException):
-        args = list(map(outside.worded, args))
         return Tail(protocols.construct, (kind, *args), kwargs) if written else kind(*args, **kwargs)
     is_native = author_of(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<frozen>") is Author.MACHINERY
     if is_native and not any(map(_has_state, args)) or not written and kind.__flags__ & IS_IMMUTABLE:
@@ -226,7 +251,7 @@ def _cached(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_real = all(
         type(key) in ATOMS or tracing.world.shadow(key) or is_opaque(key) and not outside.is_lazy(key) for key in keys
     )
-    if is_here and is_real and shadow is not None:
+    if is_here and is_real and shadow is not None and function.cache_parameters()["maxsize"] != 0:
         return observed(function, args, kwargs)
     drawn = tracing.recorder.draws
     result = call(call(getattr, function, "__wrapped__"), *args, **kwargs)
@@ -265,7 +290,7 @@ def _unseen(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ):
         return function(*args, **kwargs)
     if isinstance(first, BaseException) and name in ("__init__", "add_note"):
-        return function(*map(outside.worded, args), **kwargs)
+        return function(*args, **kwargs)
     if name == "__new__" and package == "builtins" and not issubclass(args[0], (int, float, str, bytes, frozenset)):
         return function(*args, **kwargs)  # it leaves the arguments to `__init__`
     if package in _ABOUT_CLASSES:
@@ -283,15 +308,17 @@ def _unseen(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
     if (
         tracing.world.is_outer(first)
-        and not isinstance(first, (Tensor, type, BaseException))
+        and not isinstance(first, (Tensor, type, BaseException, int, float, str))
         and _is_method(function, first)
     ):
         return _on_outer_object(function, name, args, kwargs)
+    if name == "at" and any(map(tracing.world.is_outer, values)):  # a ufunc's, which writes even to a read-only array
+        tracing.eagerly(name)
     if package == "torch" or any(isinstance(item, Tensor) for item in values) and package in ("operator", "builtins"):
         return _of_torch(function, name, args, kwargs)
     if (
         package not in _PURE
-        and not (type(function) is BuiltinFunctionType and function in _ALSO_PURE)
+        and not any(function is item for item in _ALSO_PURE)
         or _ON_FILES.match(name)
         and name != "loads"
     ):

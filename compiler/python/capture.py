@@ -25,10 +25,10 @@ from kcompile.python.frames import resume
 from kcompile.python.guards import Origin, Place, tuple_of
 from kcompile.python.history import History
 from kcompile.python.inputs import Inputs
-from kcompile.python.layout import handlers
+from kcompile.python.layout import cleanups, handlers
 from kcompile.python.results import Results
 from kcompile.python.sequences import Cursor
-from kcompile.python.session import UNTRACEABLE, Escape, Interrupt, Region, Session, Stop, Why
+from kcompile.python.session import UNTRACEABLE, Escape, Interrupt, Region, Session, Stop, Why, session
 from kcompile.python.state import CannotUndo
 from kcompile.python.world import Shadow, World
 from kcompile.trace import private
@@ -68,7 +68,7 @@ class Captured:
     after: list[str]  # the lines that follow the run
     result: str  # an expression: for what the function returns, for a `Pending`, or for an error
     site: Site | None
-    raises: bool
+    error: BaseException | None  # that the function raises, after its effects
     has_backward: bool  # that eager could run too
     has_tried: bool  # an op that may fail stands in a `try`
     guard_lines: dict[Any, Line | None]
@@ -171,9 +171,11 @@ class _Attempt:
             stop = stopped
         except (Exception, Escape) as caught:
             error = self._retreat(caught)
-            if isinstance(error, Error) or not self._has_effects(start):
+            if isinstance(error, Error) or not (self._has_effects(start) or _holds_traced(error)):
                 raise error from error.__cause__
         lists.check_unwritten()
+        if stop is None:
+            self._check_generators()
         self.world.guard_distinctness()
         results, constant = Results(self.inputs, is_final=stop is None), self.world.guards.constant
         try:
@@ -182,7 +184,10 @@ class _Attempt:
                 site, result = (
                     self._pending(stop, results)
                     if stop
-                    else (None, constant(error) if error else results.expression(returned))
+                    else (
+                        None,
+                        results.expression(error or returned) if not error or _holds_traced(error) else constant(error),
+                    )
                 )
                 after = results.lines()
             if (end := modes.current()) != start:
@@ -203,7 +208,7 @@ class _Attempt:
                 self.session.assumed_at |= self.session.tests
         has_tried, lines = self.session.has_tried, self.tracer.guard_lines
         return Captured(
-            stage, self.inputs, results, symbols, after, result, site, error is not None, has_backward, has_tried, lines
+            stage, self.inputs, results, symbols, after, result, site, error, has_backward, has_tried, lines
         )
 
     def _call(self) -> tuple[Any, list[Any], dict[str, Any]]:
@@ -229,11 +234,18 @@ class _Attempt:
             return MethodType(*(part.object for part in parts)), traced, named
         return world.pinned(function, name_of(function)).object, traced, named
 
+    def _check_generators(self) -> None:
+        """Python closes a generator when it loses the last reference to it, and only eager knows when that is."""
+        for generator, region in self.session.generators:
+            if generator.frame.pc > 0 and cleanups(generator.frame.instruction):
+                raise Interrupt(region.widened("it is left unfinished inside `with` or `finally`"))
+
     def _has_effects(self, start: modes.Modes) -> bool:
         """Whether a call that ends in the program's own error has done something before it."""
         has_stores = any(isinstance(item, Shadow) and item.stores for item in self.world.written)
         has_written = any(item.entry.storage.writes for item in self.inputs.lifted)
         has_run = has_stores or has_written or bool(self.session.deferred or self.recorder.draws)
+        has_run |= self.session.is_resumed
         return self.recorder.scope is self.recorder.root and (has_run or modes.current() != start)
 
     def _pending(self, stop: Stop, results: Results) -> tuple[Site, str]:
@@ -243,6 +255,12 @@ class _Attempt:
                 message(
                     f"strict=True, but {region.name} would run in eager", region.line, filter(None, [region.reason])
                 )
+            )
+        if region.name in ("register_hook", "retain_grad"):
+            results.hooked = (
+                getattr(stop.call[0], "__self__", None)
+                if not stop.call[1] or type(stop.call[0]) is MethodType
+                else stop.call[1][0]
             )
         parts = [results.expression(item) for item in (tuple(stop.frames), *stop.call)]
         # A loop over a list reaches other objects at each step, so each step is a site of its own.
@@ -382,6 +400,11 @@ class _Attempt:
 
 class _Refused(Exception):
     """No other plan would help."""
+
+
+def _holds_traced(error: BaseException) -> bool:
+    """Whether the program has put values into its exception that only the run gives."""
+    return error is session().raised and outside.is_lazy((error.args, vars(error)))
 
 
 def _traceback_at(line: Line | None) -> TracebackType | None:

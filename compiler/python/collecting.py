@@ -86,9 +86,10 @@ class Collected(UserList[Any]):
     def __getitem__(self, index: Any) -> Any:
         if self.is_whole and type(index) is int and index == -1 and guard_or_false(self.rows.size(0) > 0):
             return self.row(-1)
-        if self.is_whole and isinstance(index, slice) and index == slice(None, None, -1) and not self.holds_numbers:
+        is_reversal = isinstance(index, slice) and index == slice(None, None, -1)
+        if self.is_whole and is_reversal and not self.holds_numbers and self.stands_for is list:
             return Collected((), torch.cat(self.pieces(0, stacks=True)).flip(0))
-        return super().__getitem__(index)
+        return self.stands_for(self.data[index]) if isinstance(index, slice) else self.data[index]
 
     def __copy__(self) -> Collected:
         return Collected(self.data)

@@ -20,10 +20,9 @@ from kcompile.python.outside import ATOMS, Handover, concrete, contents, is_any_
 from kcompile.python.sequences import Cursor, Steps
 from kcompile.python.session import Tail, call, session
 from kcompile.python.state import base_of, items_of
-from kcompile.python.world import APPENDED, DELETED, Shadow
+from kcompile.python.world import APPENDED, DELETED, VIEWS, Shadow
 from kcompile.trace.symbols import SYMBOLIC
 
-VIEWS = tuple(type(getattr(kind(), name)()) for kind in (dict, OrderedDict) for name in ("keys", "values", "items"))
 LISTED_BY_C = {list, tuple, torch.Size, deque, set, frozenset, range, str, *VIEWS}
 OWNERS = (dict, OrderedDict, defaultdict, MappingProxyType, list, tuple, torch.Size, deque, set, frozenset, *VIEWS)
 
@@ -54,11 +53,23 @@ def cursor(kind: str, *parts: Any) -> Cursor:
 
 def listed(iterable: Any) -> list[Any]:
     """A new list of the items."""
+    if type(iterable) is set and (shadow := session().world.shadows.get(id(iterable))) is not None:
+        return shadow.keys_now()  # a copy would have another order
     return list(contents(iterable)) if type(iterable) in LISTED_BY_C else call(protocols.listed, iterable)
 
 
 def method(function: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name, shadow = function.__name__, session().world.shadows.get(id(container))
+    name, world = function.__name__, session().world
+    if id(container) in world.views and name == "__contains__" and VIEWS[type(container)].__name__ == "keys":
+        return method(dict.__contains__, world.views[id(container)][1], *args)
+    container = contents(container) if type(container) in VIEWS else container
+    shadow = world.shadows.get(id(container))
+    session().mutations += name in _WRITING
+    if shadow is not None and name in ("keys", "values", "items") and type(container) is not MappingProxyType:
+        view = function(container)
+        return world.views.setdefault(id(view), (view, container))[0]
+    if type(container) is set and name == "__iter__":
+        return cursor("items", listed(container))
     base = base_of(type(container)) or (dict if type(container) is MappingProxyType else None)
     is_dict, is_sequence = base in (dict, OrderedDict), base in (list, tuple, deque)
     if is_dict and name == "__init__" and isinstance(container, defaultdict):
@@ -90,6 +101,7 @@ def method(function: Any, container: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = (first, *(map(listed, args[1:]) if is_slice else args[1:]))
     elif name in _MERGING and args:
         args = (contents(args[0]) if name in ("__add__", "__or__", "__ror__") else listed(args[0]), *args[1:])
+    args = tuple(contents(item) if type(item) in VIEWS and type(container) in VIEWS else item for item in args)
     if base in (set, frozenset) and name not in _KEYED:
         args = tuple(
             set(map(key, listed(item))) if name[0] != "_" or name == "__init__" else contents(item) for item in args

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kcompile.python import protocols
-from kcompile.python.frames import Frame
+from kcompile.python.bytecode import Instruction
+from kcompile.python.frames import Exit, Frame, Machine, resume
+from kcompile.python.layout import cleanups
 from kcompile.python.session import Region, Why
 
 
@@ -26,6 +28,33 @@ class Site:
     varying: tuple[Any, ...]  # for each of `Pending.values`: its dimensions that change, or True for a number
 
 
+@dataclass(frozen=True)
+class Raised:
+    """What a later segment gives for the program's own error, whose handlers it has traced."""
+
+    error: BaseException
+
+
+class _Unwinding(Machine):
+    """The segment that has failed may have been past any `except`, but what was begun before it has to be ended."""
+
+    def __init__(self, error: BaseException | None) -> None:
+        super().__init__()
+        self.error = error  # until it is raised
+
+    def perform(self, frame: Frame, instruction: Instruction) -> Exit | None:
+        """The region may have been an `__enter__`, so the error waits until its result has been put away."""
+        if self.error is not None and frame.layout.file != protocols.__file__:
+            is_leaving = len(cleanups(instruction)) < len(cleanups(frame.instruction))
+            if is_leaving or instruction.op not in ("spread", "store", "pop", "nop"):
+                error, self.error, frame.at = self.error, None, frame.at if is_leaving else instruction.pc
+                raise error
+        return super().perform(frame, instruction)
+
+    def handler(self, frame: Frame, error: BaseException) -> Instruction | None:
+        return next(iter(cleanups(frame.instruction)), None)
+
+
 @dataclass
 class Pending:
     """A call that has come to a region, which is `function(*args, **kwargs)`."""
@@ -36,6 +65,12 @@ class Pending:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     values: tuple[Any, ...]
+
+    def unwind(self, error: BaseException, args: tuple[Any, ...]) -> None:
+        """Leaves each `with` and `finally` that was open at the region, since the segment after it has failed."""
+        has_result = args[1] is protocols.same
+        with _Unwinding(error if has_result else None).running():
+            resume(*args) if has_result else resume(self.frames, protocols.throw, (error,), {})
 
     def advance(self, warn: Callable[[Region], None]) -> tuple[Any, tuple[Any, ...]]:
         """Runs the region. Gives the key of the segment that follows, and that segment's arguments for `resume`."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kcompile.errors import CompileError, message
 from kcompile.python.capture import Captured
+from kcompile.python.eager_regions import Raised
 from kcompile.python.guards import tuple_of
 from kcompile.trace import private
 from kcompile.trace.overlap import overlapping, overlaps_itself
@@ -55,7 +56,9 @@ def entry_of(captured: Captured, finish: Callable[[Any], Any] | None, on_error: 
             ]
         lines += run
     result = f"{guards.constant(finish)}({captured.result})" if captured.site and finish else captured.result
-    return guards.function([*lines, *captured.after, f"{'raise' if captured.raises else 'return'} {result}"])
+    if captured.error and not finish:
+        result = f"{guards.constant(Raised)}({result})"
+    return guards.function([*lines, *captured.after, f"{'raise' if captured.error and finish else 'return'} {result}"])
 
 
 def random_devices(captured: Captured) -> list[torch.device]:

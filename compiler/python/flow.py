@@ -17,9 +17,11 @@ from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
+from torch import Tensor
+
 from kcompile import limits
 from kcompile.errors import CompileError, Line
-from kcompile.python import branches, calls, lists, modes, paths, protocols
+from kcompile.python import branches, calls, lists, modes, outside, paths, protocols
 from kcompile.python.bytecode import Instruction
 from kcompile.python.frames import Exit, Frame, Generator, Machine
 from kcompile.python.layout import Loop, handlers, is_except
@@ -32,6 +34,7 @@ from kcompile.trace import private
 from kcompile.trace.intercept import check_interrupt
 from kcompile.trace.symbols import SYMBOLIC, is_unbacked
 from kcompile.trace.user_code import Author, author_of, is_about_symbols, note_line
+from kcompile.trees import leaves
 
 # A loop of at most this many steps is unrolled: its steps fuse, and it compiles about as fast as one that is kept.
 _SHORT = 16
@@ -149,7 +152,7 @@ class Tracer(Machine):
             self.guard_lines = {guard.expr: self.line() for guard in guards[known:]} | self.guard_lines
         if type(result) is Frame:
             return self.run(result).value
-        if any(not node.is_random for node in scope.effects[effects:]) and self._is_in_try(must_go_on=True):
+        if any(not node.is_random for node in scope.effects[effects:]) and self.is_in_try(must_go_on=True):
             self.session.has_tried = True
             if self.session.world.history.catches_errors:
                 self.session.eagerly(getattr(function, "__name__", "an op"), is_clean=False)
@@ -214,7 +217,7 @@ class Tracer(Machine):
     def unbound(self, name: str) -> BaseException:
         return self.session.unbound.get(name) or super().unbound(name)
 
-    def _is_in_try(self, must_go_on: bool, inner: Sequence[Instruction] = ()) -> bool:
+    def is_in_try(self, must_go_on: bool, inner: Sequence[Instruction] = ()) -> bool:
         """Whether an error here might be caught, and with `must_go_on`, not be raised again."""
         frames = [frame for frame in self.frames if frame.layout.file != protocols.__file__]
         for item in (item for frame in self.frames for item in (*frame.stack, *frame.locals.values())):
@@ -228,11 +231,14 @@ class Tracer(Machine):
 
     def _check(self, barrier: Sequence[Instruction], condition: Any, error: BaseException) -> None:
         with self.recorder.at(note_line(error, None)):
-            if self._is_in_try(must_go_on=False, inner=barrier):
+            if self.is_in_try(must_go_on=False, inner=barrier):
                 raise self.recorder.refusal(
                     "this error depends on tensor values, and a compiled `try` could not catch it",
                     "Test the condition with `if`, or put the `try` around the call of the compiled function.",
                 )
+            if len(error.args) > 1 or isinstance(error, KeyError) or any(name[0] != "_" for name in vars(error)):
+                self.session.assumed_at |= self._active[-1].tests  # the program can raise only a class and a text
+            error.args = tuple(outside.frozen(error.args, outside.worded))
             self.recorder.require(condition, type(error), str(error))
 
     # ---- paths
@@ -269,6 +275,9 @@ class Tracer(Machine):
         )
 
     def _park(self, frame: Frame, flags: dict[int, Any]) -> Exit:
+        others = [frame.parked[pc][1] for pc in flags if pc in (frame.parked or ())]
+        if any(settings != modes.current() for settings in others):  # paths meet that have set other modes
+            self.session.assumed_at |= self._active[-1].tests
         frame.parked = (frame.parked or {}) | dict.fromkeys(flags, (len(frame.stack), modes.current()))
         frame.locals.update({f"{STACK}{depth}": item for depth, item in enumerate(frame.take(len(frame.stack)))})
         frame.locals.update({f"{AT}{pc}": flag for pc, flag in flags.items()})
@@ -425,7 +434,7 @@ class Tracer(Machine):
             return False
         # The first step often differs, by giving a variable its type, so a second attempt leaves it out of the loop.
         trip.attempts += 1
-        if self._attempt(frame, loop, lambda: self._roll_for(frame, loop, steps, cursor.index, count)):
+        if self._attempt(frame, loop, lambda: self._roll_for(frame, loop, steps, cursor, count)):
             return True
         if is_unbacked(count) and private.transforms_active():
             raise Escape from session.unrolled_because
@@ -454,20 +463,28 @@ class Tracer(Machine):
         session.has_rolled = True
         return True
 
-    def _roll_for(self, frame: Frame, loop: Loop, steps: Steps, first: Any, count: Any) -> None:
+    def _roll_for(self, frame: Frame, loop: Loop, steps: Steps, cursor: Cursor, count: Any) -> None:
+        first, is_stacked = cursor.index, steps is not cursor.steps
         head, scope = frame.layout.instructions[loop.head], self.recorder.scope
-        body = head.next.next.next  # type: ignore[union-attr]
+        test: Any = head.next.next  # type: ignore[union-attr]
+        body, end = test.next, test.target
 
         def step(index: Any) -> Any:
             with self._apart(handlers(head), scope):
                 self._unpark(frame, loop.head)
-                frame.pc = body.pc  # type: ignore[union-attr]
-                frame.stack.append(steps.item(index + first))
+                frame.pc = body.pc
+                frame.stack.append(item := steps.item(index + first))
+                if is_stacked:
+                    self.session.rows |= {id(row): row for row in leaves(item) if isinstance(row, Tensor)}
                 self._settle(frame, loop.again, is_parked=False)
+            if is_stacked:
+                exits = [frame.layout.instructions[pc] for pc in waiting(frame) if pc != loop.again]
+                live = {name for place in (end, *exits) for name in place.live}
+                lists.check_exit(map(frame.locals.get, live), any(not place.is_doomed for place in exits))
             return waiting(frame).get(loop.again, False)
 
         self._move(frame, loop.head, loop.again)
-        Roll(step, count, frame, loop.head).run(True)
+        Roll(step, count, frame, loop.head, self._active[-1].tests).run(True)
         frame.at, self._trip(loop).attempts = loop.head, 2
         slot = f"{STACK}{frame.parked[loop.head][0] - 1}"
         frame.locals[slot] = replace(frame.locals[slot], steps=Steps("items", ((),)), index=0)
@@ -487,4 +504,4 @@ class Tracer(Machine):
 
         del frame.locals[f"{AT}{loop.head}"]
         frame.at = loop.first
-        Roll(step, None, frame, loop.head).run(condition)
+        Roll(step, None, frame, loop.head, self._active[-1].tests).run(condition)

@@ -10,6 +10,7 @@ import importlib
 import logging
 import operator
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -183,7 +184,10 @@ _IMPORTS = (protocols.import_module, builtins.__import__, importlib.import_modul
 RULES: dict[Any, Callable[..., Any]] = {
     **{function: _holding(function) for function in _HOLDING},
     **{function: _for_real(function) for function in _IMPORTS},
-    **{function: _observing(function) for function in (logging.getLogger, logging.Logger.isEnabledFor)},
+    **{
+        function: _observing(function)
+        for function in (logging.getLogger, logging.Logger.isEnabledFor, threading.get_ident)
+    },
     isinstance: _is_instance,
     type: _type,
     id: _id,

@@ -56,11 +56,20 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 
 
 def _any(items: Any, wanted: bool = True) -> Any:
-    """Conditions on data are all computed, and joined without a branch."""
+    """Conditions on data are all computed, and joined without a branch, unless computing one has an effect."""
+    tracing, line = session(), active().line()
     if isinstance(items, Tensor) and items.dim() == 1:
         return call(bool, items.any() if wanted else items.all())
+    if line in tracing.forks and type(items) is Generator:
+        return Tail(protocols.any_or_all, (items, wanted))
     found, iterator = False, call(iter, items)
-    while found is not True and (item := call(next, iterator, MISSING)) is not MISSING:
+    while found is not True:
+        before = tracing.mutations + len(tracing.deferred) + len(active().scope.effects)
+        item = call(next, iterator, MISSING)
+        if found is not False and before != tracing.mutations + len(tracing.deferred) + len(active().scope.effects):
+            tracing.assumed_at.add(line)
+        if item is MISSING:
+            break
         condition = call(bool, item) if wanted else negated(call(bool, item))
         found = found if condition is False else condition if found is False or condition is True else found | condition
     return found if wanted else negated(found)

@@ -164,6 +164,12 @@ def handlers(instruction: Instruction) -> list[Instruction]:
     return found
 
 
+def cleanups(instruction: Instruction) -> list[Instruction]:
+    """The handlers of each `with` and `finally` that it stands in, the innermost first."""
+    found = (item for item in handlers(instruction) if item.next is not None and item.next.op == "begin_handling")
+    return [item for item in found if not is_except(item)]
+
+
 def is_except(handler: Instruction) -> bool:
     """Whether a handler is that of an `except`, and not of a `finally` or a `with`."""
     item = handler.next

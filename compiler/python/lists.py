@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from inspect import isclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kcompile.python import objects
+from kcompile.python.collecting import Appender
 from kcompile.python.outside import contents
 from kcompile.python.sequences import Steps
 from kcompile.python.session import session
 from kcompile.trace.graph import same_extents
 from kcompile.trace.private import FakeTensor
+from kcompile.trees import leaves
 
 _KINDS = (Tensor, torch.nn.Parameter, FakeTensor)
+_SHARED = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "T", "mT", "real", "imag"}
+_ABOUT_THE_OBJECT = {setattr, delattr, hasattr, vars, id, hash, type, operator.is_, operator.is_not}
 
 
 class CannotStack(BaseException):
-    """The loop has to be unrolled after all, or the copy would hide a write."""
+    """The loop has to be unrolled after all, or the program could tell a row from the list's own tensor."""
 
 
 def stacked(steps: Steps, short: int) -> Steps | None:
@@ -67,6 +76,29 @@ def _over_rows(steps: Any) -> Any:
         else:
             return Steps("rows", (tracing.stacked.setdefault(object(), (items, torch.stack(contents(items))))[1], 0))
     return Steps("rows", (tracing.stacked[id(items)][1], 0))
+
+
+def check_call(function: Any, args: Sequence[Any]) -> None:
+    """A row has the values of its item, but not its identity, its class, its gradient or its attributes."""
+    if not any(id(item) in session().rows for item in args) or type(function) is FunctionType:
+        return
+    if function is getattr:
+        can_tell = args[1] not in _SHARED and type(getattr(Tensor, args[1], None)) not in objects.METHODS
+    elif function is isinstance:
+        can_tell = any(kind is not Tensor and issubclass(kind, Tensor) for kind in leaves(args[1]) if isclass(kind))
+    elif any(function is item for item in _ABOUT_THE_OBJECT):
+        can_tell = all(item is not None for item in args) or function is setattr
+    else:
+        can_tell = isinstance(args[0], (dict, set, frozenset, list, deque, Appender))
+    if can_tell:
+        raise CannotStack
+
+
+def check_exit(kept: Iterable[Any], is_early: bool) -> None:
+    """Of a step. No row may outlive the loop, and items that it never comes to must get no gradient."""
+    rows = session().rows
+    if any(id(item) in rows for item in kept) or is_early and any(row.requires_grad for row in rows.values()):
+        raise CannotStack
 
 
 def check_unwritten() -> None:

@@ -43,9 +43,10 @@ class _Carried:
 class Roll:
     """One attempt to make a loop. `step(index)` runs the body and gives the condition for going on."""
 
-    def __init__(self, step: Callable[[Any], Any], limit: Any, frame: Frame, start: int) -> None:
+    def __init__(self, step: Callable[[Any], Any], limit: Any, frame: Frame, start: int, tests: set[Any]) -> None:
         """The frame is parked. Each step begins at the position `start`, which the frame goes on from if none runs."""
         self.step, self.limit, self.frame, self.start, self.recorder = step, limit, frame, start, active()
+        self.tests = set(tests)  # that decide whether a step runs
         names = private_lists(frame) if limit is not None else []
         self.before = paths.snapshot(frame)
         variables = [slot for slot in self.before.slots() if slot.variable in names]
@@ -256,6 +257,8 @@ class Roll:
         for item, start, final in zip(self.carried, starts, finals, strict=False):
             if isinstance(item.start, Tensor) and not always_runs:
                 session().identities[id(final)] = final, [(steps == 0, start)]
+                if requires_grad(start) and not requires_grad(final):  # without a step it would still need a gradient
+                    session().assumed_at |= self.tests
         results = dict(zip(self.carried, finals, strict=False))
         results.update({number: results[copy] for number, copy in copies.items()})
         for slot, template in self.templates.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import types
@@ -36,11 +37,11 @@ def type_of(value: Any) -> type:
     if type(value) is Collected:
         return value.stands_for
     if not isinstance(value, Tensor):
-        return _STANDS_FOR.get(type(value)) or kind_of(value)
+        return _STANDS_FOR.get(type(value)) or session().world.kinds.get(id(value), (value, kind_of(value)))[1]
     tracing = session()
     if id(value) in tracing.world.originals:
         return type(tracing.world.originals[id(value)][1].object)
-    return type(value) if tracing.world.is_outer(value) else tracing.kinds.get(id(value), (value, Tensor))[1]
+    return type(value) if tracing.world.is_outer(value) else tracing.world.kinds.get(id(value), (value, Tensor))[1]
 
 
 def in_class(kind: type, name: str, after: type | None = None) -> Any:
@@ -57,7 +58,9 @@ def bound(found: Any, owner: Any, kind: type) -> Any:
     """The attribute, given what the class has. Without an owner it is the class's own."""
     descriptor, world = type(found), session().world
     if descriptor in METHODS:
-        return found if owner is DELETED else MethodType(found, owner)
+        return (
+            found if owner is DELETED else functools.partial(found, None) if owner is None else MethodType(found, owner)
+        )
     if descriptor in (staticmethod, classmethod) or descriptor is property and owner is not DELETED:
         function = found.fget if descriptor is property else found.__func__
         if world.is_outer(found) and function is not None:
@@ -111,6 +114,8 @@ def get_attribute(owner: Any, name: Any, *default: Any) -> Any:
     if default:
         return Tail(protocols.attribute_or, (owner, name, *default))
     name, kind = concrete(name), type(owner)
+    if issubclass(kind, enum.Enum) and name in vars(owner) and not name.startswith("_"):
+        return observed(getattr, (owner, name), {}, f"{owner}.{name}")
     if kind in (Collected, Appender, Generator) or is_opaque(owner) and _is_untouched(owner):
         return getattr(owner, name)
     if kind in (*SYMBOLIC, *STRINGS):
@@ -158,14 +163,15 @@ def _is_untouched(owner: Any) -> bool:
     )
 
 
-@functools.cache
 def _in_tensor(name: str) -> Any:
-    return next((vars(base)[name] for base in Tensor.__mro__ if name in vars(base)), DELETED)
+    return in_class(Tensor, name)
 
 
 def _of_tensor(tensor: Tensor, name: str, found: Any) -> Any:
     if type(found) in METHODS or name in ("__dict__", "__class__"):
         return bound(found, tensor, Tensor)
+    if name == "requires_grad":
+        session().ask_whether_on_tape(tensor)
     return Tail(tensor_property, (tensor, name))
 
 
@@ -240,6 +246,7 @@ def set_attribute(owner: Any, name: Any, value: Any = DELETED) -> Any:
 
 def set_generic_attribute(owner: Any, name: Any, value: Any = DELETED) -> Any:
     name, kind, world = concrete(name), type_of(owner), session().world
+    session().mutations += 1
     found, shadow, rest = in_class(kind, name), world.shadow(owner), () if value is DELETED else (value,)
     if isinstance(owner, Tensor) and found is not DELETED and found is _in_tensor(name) and _is_data_descriptor(found):
         return Tail(set_tensor_property, (owner, name, *rest))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kcompile.python import protocols, sequences
 from kcompile.python.collecting import Collected
+from kcompile.python.frames import machine
 from kcompile.python.objects import own_method, result_of, special, type_of
 from kcompile.python.outside import ATOMS, concrete, frozen, is_lazy
 from kcompile.python.paths import negated, truth
@@ -41,6 +42,12 @@ def _is_basic(value: Any) -> bool:
     return type(value) in (*ATOMS, *SYMBOLIC, *STRINGS, Range, Identity) or isinstance(value, (Tensor, numpy.generic))
 
 
+def _may_fail(name: str, divisor: Any = None) -> None:
+    """A handler has to see an error of arithmetic on symbols. Most divisors can be guarded not to be zero."""
+    if machine().is_in_try(must_go_on=True) and (divisor is None or is_unbacked(divisor) or divisor == 0):  # type: ignore[attr-defined]
+        session().eagerly(name, is_clean=False)
+
+
 def _binary(name: str, symbol: str, reflected: str, in_place: bool = False) -> Callable[..., Any]:
     names = (f"__i{name}__" if in_place else "", f"__{name}__", f"__{reflected}__")
 
@@ -51,6 +58,18 @@ def _binary(name: str, symbol: str, reflected: str, in_place: bool = False) -> C
             and is_lazy((left, right))
         ):
             return Text(getattr(operator, names[1]), frozen((left, right)), {})
+        if name in ("truediv", "floordiv", "mod") and type(right) in SYMBOLIC and isinstance(left, NUMBERS):
+            _may_fail(symbol, right)
+        result = arithmetic(left, right)
+        if (
+            type(result) in SYMBOLIC
+            and kind_of(result) is not bool
+            and any(issubclass(type_of(x), numpy.generic) for x in (left, right))
+        ):
+            session().world.kinds[id(result)] = result, numpy.float64 if kind_of(result) is float else numpy.int64
+        return result
+
+    def arithmetic(left: Any, right: Any) -> Any:
         if torch.SymFloat in (type(left), type(right)) and isinstance(left, NUMBERS) and isinstance(right, NUMBERS):
             if name in _ROUNDED_IN_ORDER:
                 return active().symbols.apply(getattr(operator, name), float, (_number(left), _number(right)))
@@ -178,6 +197,7 @@ def _mathematical(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*args: Any) -> Any:
         numbers = tuple(map(_number, args))
         if any(isinstance(number, SYMBOLIC) for number in numbers) and all(isinstance(n, NUMBERS) for n in numbers):
+            _may_fail(name)
             return active().symbols.apply(function, kind, numbers)
         return UNSEEN
 

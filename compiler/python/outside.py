@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import copy
 import dis
 import functools
 import inspect
@@ -21,13 +23,13 @@ from kcompile.python.sequences import Cursor
 from kcompile.python.session import call, session
 from kcompile.python.stand_ins import STRINGS, Identity, Quote, Range, Text
 from kcompile.python.state import Holder, attributes_of, base_of, fill, fingerprint, items_of, like, slots_of
-from kcompile.python.world import DELETED, Shadow
+from kcompile.python.world import DELETED, VIEWS, Shadow
 from kcompile.trace import private
-from kcompile.trace.symbols import SYMBOLIC, is_unbacked, kind_of
+from kcompile.trace.symbols import SYMBOLIC, kind_of
 from kcompile.trace.user_code import Author, author_of, is_opaque
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, type(...)}
-BUFFERS = (numpy.ndarray, bytearray)
+BUFFERS = (numpy.ndarray, numpy.generic, bytearray, array.array, memoryview)
 _CALLED_BY_C = ("__hash__", "__eq__", "__lt__", "__index__", "__int__", "__float__", "__repr__", "__str__", "__array__")
 _KEYS = 6  # that an outer dict may have been asked for before it is asked in eager
 _LENGTHS = 3  # that a list may have had before what takes it whole runs in eager
@@ -89,6 +91,9 @@ def lookup(mapping: Any, name: Any) -> Any:
 
 def contents(container: Any, with_values: bool = True) -> Any:
     """A container of the trace's own with what an outer one holds now. Any other value is given back."""
+    if (view := session().world.views.get(id(container))) is not None:
+        method = VIEWS[type(container)]
+        return method(contents(view[1], with_values=method.__name__ != "keys"))
     shadow = session().world.shadows.get(id(container))
     if shadow is None or shadow.kind in (None, tuple, frozenset) or shadow.is_class:
         return container
@@ -147,15 +152,19 @@ def is_any_key(value: Any) -> bool:
     return len(set(values or ())) > _KEYS
 
 
-def is_lazy(value: Any) -> bool:
+def is_lazy(value: Any, within: tuple[int, ...] = ()) -> bool:
     """Whether a value is, or holds, one that differs from call to call."""
     kind = type(value)
-    if kind in ATOMS:
+    if kind in ATOMS or id(value) in within:
         return False
+    if kind in VIEWS:
+        return is_lazy(list(contents(value)), within)
     if base_of(kind) is None:
         return kind in (*SYMBOLIC, *STRINGS, Range, Identity, Collected) or isinstance(value, Tensor)
-    value = contents(value)
-    return any(map(is_lazy, [*items_of(value), *(dict.values(value) if isinstance(value, dict) else ())]))
+    within, value = (*within, id(value)), contents(value)
+    return any(
+        is_lazy(item, within) for item in [*items_of(value), *(dict.values(value) if isinstance(value, dict) else ())]
+    )
 
 
 def frozen(value: Any, leaf: Callable[[Any], Any] | None = None) -> Any:
@@ -182,10 +191,9 @@ class _Blank:
 
 def worded(value: Any) -> Any:
     """For the message of an error, with blanks for the values that the trace does not have."""
-    recorder = session().recorder
     if isinstance(value, Tensor):
         return _Blank("<a tensor>")
-    if is_unbacked(value) or (type(value) in SYMBOLIC and recorder.scope is not recorder.root):
+    if type(value) in SYMBOLIC:
         return _Blank("<a number>")
     if type(value) is not Text:
         return concrete(value)
@@ -275,6 +283,10 @@ class Handover:
         kind, shadow = type(value), self.world.shadows.get(id(value))
         if shadow is not None and self.may_run_eagerly and is_changing(value):
             session().eagerly(f"a use of {shadow.place.path}", is_clean=False)
+        if kind in VIEWS:
+            return VIEWS[kind](self.plain(VIEWS[kind].__objclass__(contents(value).mapping)))
+        if issubclass(kind, BaseException) and shadow is None:
+            value.args = Handover(keeps_symbols=False, wraps=False).plain(value.args)
         if kind is Collected:
             return self.plain(value.data)
         if base_of(kind) not in (None, frozenset) or (kind is MappingProxyType and shadow):
@@ -317,8 +329,8 @@ class Handover:
         guards.expect(condition, f"the contents of {shadow.place.path} changed")
         if self.world.on_access:
             self.world.on_access()
-        if type(value) is bytearray:
-            return bytes(value)
+        if not isinstance(value, numpy.ndarray):
+            return value.toreadonly() if type(value) is memoryview else copy.copy(value)
         self.arrays.append(view := value.view())
         view.flags.writeable = False
         return view

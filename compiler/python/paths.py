@@ -118,7 +118,7 @@ def check_plain(tensor: Tensor) -> None:
     tracing = session()
     original = tracing.world.originals.get(id(tensor))
     is_subclass = original is not None and type(original[1].object) not in (Tensor, torch.nn.Parameter)
-    if is_subclass or id(tensor) in tracing.kinds or tracing.attributes.get(id(tensor), (None, None))[1]:
+    if is_subclass or id(tensor) in tracing.world.kinds or tracing.attributes.get(id(tensor), (None, None))[1]:
         raise Unmergeable("a tensor of a subclass, or with attributes")
 
 

@@ -350,6 +350,13 @@ def total(iterable: Any, /, start: Any = 0) -> Any:
     return start
 
 
+def any_or_all(iterable: Any, wanted: bool) -> bool:
+    for item in iterable:
+        if item if wanted else not item:
+            return wanted
+    return not wanted
+
+
 def extreme(is_better: Callable[[Any, Any], Any], items: list[Any], key: Any) -> Any:
     best, score = items[0], items[0] if key is None else key(items[0])
     for item in items[1:]:

@@ -46,8 +46,8 @@ def steps_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], optio
 def _steps(request: Request, undo: contextlib.ExitStack) -> Iterator[Any]:
     while True:
         captured = capture(request)
-        if captured.raises and not request.path:
-            raise eval(captured.result, captured.inputs.guards.namespace)
+        if captured.error is not None and not request.path:
+            raise captured.error
         if (stage := captured.stage) is not None:
             yield stage.forward
             if stage.is_differentiable and captured.has_backward:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
+import itertools
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kcompile.errors import CompileError, message
-from kcompile.python import containers, outside
+from kcompile.python import outside
 from kcompile.python.bytecode import NULL
 from kcompile.python.collecting import Collected, split
 from kcompile.python.frames import Frame, Generator
@@ -26,7 +27,7 @@ from kcompile.python.sequences import Cursor, Steps
 from kcompile.python.session import session
 from kcompile.python.stand_ins import Identity, Quote, Range, Text, Token
 from kcompile.python.state import IS_IMMUTABLE, Holder, attributes_of, base_of, fill, items_of, new_tuple, slots_of
-from kcompile.python.world import APPENDED, DELETED, EQUATABLE, SINGULAR, Shadow, is_field
+from kcompile.python.world import APPENDED, DELETED, EQUATABLE, SINGULAR, VIEWS, Shadow, dict_behind, is_field
 from kcompile.trace import private, sparse
 from kcompile.trace.graph import Meta, Value
 from kcompile.trace.storages import Storage
@@ -56,11 +57,13 @@ class Results:
     def __init__(self, inputs: Inputs, is_final: bool) -> None:
         """Unless the trace is final, it has stopped for a region, and frames and iterators may leave it too."""
         self.inputs, self.recorder, self.world, self.is_final = inputs, inputs.recorder, inputs.world, is_final
+        self.hooked: Any = None  # the tensor that the region puts a hook on
         self.outputs: list[Any] = []  # traced tensors and numbers
         self.writes: dict[Value, Value] = {}  # inputs that the program itself overwrites
         self.written: list[Lifted] = []
         self.copied: list[Lifted] = []  # inputs that the call overwrites afterwards, for autograd to see
         self.varying: dict[str, Any] = {}  # by expression: the dimensions that change, or True for a number
+        self._keeps_iterators = not is_final
         self._constant = self.world.guards.constant
         self._updates: list[str] = []
         self._lines: list[str] = []
@@ -74,6 +77,10 @@ class Results:
         for shadow in self.world.written:
             for key, value in shadow.stores.items() if isinstance(shadow, Shadow) else ():
                 self._lines.append(self._store(shadow, key, value))  # type: ignore[arg-type]
+        self._keeps_iterators = True  # any object may hold the originals, so they catch up with their copies
+        for iterator, place in self.world.iterators.values():
+            self._lines.append(f"vars({place.expression}).update({self.expression(_fields_of(iterator))})")
+        self._keeps_iterators = not self.is_final
         for token in session().tokens:
             self.expression(token)
         for call in deferred:
@@ -84,12 +91,8 @@ class Results:
         """They define all that the expressions so far mention."""
         if not self.inputs.is_transformed and any(map(self._hides_an_alias, self._tensors)):
             session().assumed_at |= session().aliasing_at
-        partly = {} if self.inputs.is_transformed else session().partly_on_tape
-        for tensor in (
-            tensor for group in self._tensors.values() for _, tensor in group if partly and tensor.requires_grad
-        ):
-            if private.leaves_behind([tensor], partly.keys()) == {id(tensor)} and not tensor.is_leaf:
-                session().assumed_at.update(*partly.values())  # whether it needs a gradient depends on the path
+        for _, tensor in itertools.chain(*self._tensors.values()):
+            session().ask_whether_on_tape(tensor)
         tensors = [line for storage, group in self._tensors.items() for line in self._tensors_in(storage, group)]
         return [*self._updates, *tensors, *self._lines]
 
@@ -151,6 +154,8 @@ class Results:
         kind, world = type(value), self.world
         if kind is Quote:
             return value.place.expression
+        if id(value) in world.iterators:
+            return world.iterators[id(value)][1].expression
         if id(value) in world.originals or id(value) in world.shadows:
             shadow = world.originals[id(value)][1] if id(value) in world.originals else world.shadows[id(value)]
             self._note_varying(shadow.place.expression, value)
@@ -190,6 +195,9 @@ class Results:
         kind, expression, constant = type(value), self.expression, self._constant
         if kind in SYMBOLIC:
             number = self._output(value) if is_unbacked(value) else Printer(self.recorder.symbols).number(value)
+            number = (
+                f"{constant(self.world.kinds[id(value)][1])}({number})" if id(value) in self.world.kinds else number
+            )
             return self._updates.append(f"{name} = {number}")
         if isinstance(value, Tensor):
             return self._tensor(name, value)
@@ -206,11 +214,10 @@ class Results:
             return self._assign(name, f"{expression(value.earlier)} + {rows}")
         if kind is Collected:
             return self._assign(name, f"{constant(value.stands_for)}({expression(tuple(value))})")
-        if kind in (Frame, Generator, Cursor, Steps) and not self.is_final:
+        if kind in (Frame, Generator, Cursor, Steps) and self._keeps_iterators:
             return self._assign(name, f"{constant(kind)}(**{expression(_fields_of(value))})")
-        if kind in containers.VIEWS:
-            view = kind.__name__.rpartition("_")[2]
-            return self._assign(name, f"{expression(dict(value.mapping))}.{view}()")
+        if kind in VIEWS:
+            return self._assign(name, f"{constant(VIEWS[kind])}({expression(dict_behind(value))})")
         if issubclass(kind, weakref.ref) and value() is not None:
             return self._assign(name, f"{constant(weakref.ref)}({expression(value())})")
         return self._function(name, value) if kind is FunctionType else self._object(name, value)
@@ -225,8 +232,8 @@ class Results:
             raise CompileError(message("a tensor escapes from vmap or grad"))
         else:
             self._tensors[self.recorder.alias(value).storage].append((name, value))
-        if id(value) in session().kinds:
-            self._assign(name, f"{name}.as_subclass({self._constant(session().kinds[id(value)][1])})")
+        if id(value) in session().world.kinds:
+            self._assign(name, f"{name}.as_subclass({self._constant(session().world.kinds[id(value)][1])})")
         if attributes := session().attributes.get(id(value), (value, None))[1]:
             self._lines.append(f"vars({name}).update({self.expression(attributes)})")
 
@@ -252,12 +259,14 @@ class Results:
     def _object(self, name: str, value: Any) -> None:
         """Puts an object together from what it holds. No code of the user's runs again, not even `__init__`."""
         kind, constant = type(value), self._constant
+        session().escaped.update([] if base_of(kind) in (tuple, frozenset) else [id(value)])
         base = next(item for item in kind.__mro__ if _is_written_in_c(item))
         if base_of(kind) in (tuple, frozenset):
             make = new_tuple if base_of(kind) is tuple else frozenset.__new__
             self._assign(name, f"{constant(make)}({constant(kind)}, {self.expression(tuple(items_of(value)))})")
         elif issubclass(kind, BaseException):
             self._assign(name, f"{constant(base.__new__)}({constant(kind)}, *{self.expression(value.args)})")
+            self._lines += [f"{name}.__cause__ = {self.expression(value.__cause__)}"] if value.__cause__ else []
         elif base in (
             object,
             SimpleNamespace,
@@ -319,12 +328,17 @@ class Results:
         is_reshaped = not private.guard_or_false(storage.root.dim() == len(storage.meta.shape))
         for name, tensor in group:
             stands_alone = source is None and len(group) == 1 and Meta.of(tensor).memory_order() is not None
-            is_new_leaf = tensor.requires_grad and tensor.is_leaf and tensor is not storage.root
+            # A leaf, or a view that others were computed from, has its own place on the tape.
+            is_own = (
+                tensor.requires_grad
+                and tensor is not storage.root
+                and (tensor.is_leaf or self._is_read_through(tensor))
+            )
             if (
                 stands_alone
                 or is_reshaped
                 or self.recorder.alias(storage.root).chain
-                or not (is_new_leaf or has_history_of(tensor, storage.root))
+                or not (is_own or has_history_of(tensor, storage.root))
             ):
                 yield f"{name} = {self._output(tensor)}"
                 continue
@@ -335,9 +349,17 @@ class Results:
                 expression = self._view(expression, view, base)
             if tensor is not storage.root and expression == base:
                 expression = f"{base}.view_as({base})"
-            if is_new_leaf:  # it collects gradients, and shares its memory
+            if is_own:
                 yield f"{name} = {self._output(tensor)}"
-            yield f"{name}.data = {expression}" if is_new_leaf else f"{name} = {expression}"
+            yield f"{name}.data = {expression}" if is_own else f"{name} = {expression}"
+
+    def _is_read_through(self, view: Tensor) -> bool:
+        """Between segments only a hook could tell, and the next may write to the view and to its base."""
+        if self.inputs.is_transformed or not (self.is_final or view is self.hooked):
+            return False
+        own = self.recorder.alias(view).storage
+        others = [tensor for storage, group in self._tensors.items() if storage is not own for _, tensor in group]
+        return view.grad_fn in private.nodes_behind(others)
 
     def _view(self, parent: str, view: View, base: str) -> str:
         def argument(item: Any) -> str:

@@ -49,7 +49,7 @@ class Steps:
         if kind == "items":
             return machine().call(raw_item, first, index)
         if kind == "rows":
-            return first.select(self.parts[1], index)
+            return machine().call(Tensor.select, first, self.parts[1], index)
         if kind == "reversed":
             return first.item(position(first.count() - 1 - index))
         if kind == "enumerate":

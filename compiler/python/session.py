@@ -133,9 +133,12 @@ class Session:
         self.tokens: list[Any] = []  # of the context variables that are set
         self.entered: list[Any] = []  # context managers of libraries, which have changed real state
         self.callbacks: dict[int, tuple[Any, Any]] = {}  # by id, what a library was given in place of a function
-        self.kinds: dict[int, tuple[Any, type]] = {}  # by id, tensors that are of a subclass
+        self.escaped: set[int] = set()  # the ids of the trace's own objects that its results hold
+        self.mutations = 0  # of attributes and containers, outer or not
         self.attributes: dict[int, tuple[Any, dict[str, Any]]] = {}  # by id, what the program has set on its tensors
         self.stacked: dict[Any, tuple[Any, Any]] = {}  # lists of tensors, each with the stack that a loop has run over
+        self.rows: dict[int, Any] = {}  # by id, the rows that stand for the items of those lists
+        self.generators: list[tuple[Any, Region]] = []  # each with the call that has made it
         # By a tensor's id: the tensor, and the others that it is, each on a condition. A branch can hand one on.
         self.identities: dict[int, tuple[Any, list[tuple[Any, Any]]]] = {}
 
@@ -166,6 +169,12 @@ class Session:
         """The conditions on which a tensor is another, and that other; itself among them."""
         others = self.identities.get(id(tensor), (tensor, []))[1]
         return [(True, tensor), *((a & b, origin) for a, other in others for b, origin in self.origins(other))]
+
+    def ask_whether_on_tape(self, tensor: Any) -> None:
+        """If that depends on the path through a merged branch, the next attempt forks there."""
+        partly = {} if self.inputs.is_transformed else self.partly_on_tape
+        if partly and not tensor.is_leaf and private.leaves_behind([tensor], partly.keys()) == {id(tensor)}:
+            self.assumed_at.update(*partly.values())
 
     def defer(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Makes a call at the end of every run, with that run's values."""

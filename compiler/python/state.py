@@ -6,10 +6,12 @@ merged. Nothing here calls a method of the user's.
 
 from __future__ import annotations
 
+import array
 import dataclasses
 import enum
 import functools
 import random
+import threading
 from collections import OrderedDict, UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -46,7 +48,8 @@ _FINGERPRINTS: dict[type, Callable[[Any], Any]] = {
     numpy.random.Generator: lambda generator: repr(generator.bit_generator.state),
     torch.Generator: _state_of,
     numpy.ndarray: lambda items: (items.shape, items.dtype, items.tobytes()),
-    bytearray: bytes,
+    numpy.generic: lambda number: (number.dtype, number.tobytes()),
+    **dict.fromkeys([bytearray, array.array, memoryview], lambda items: memoryview(items).tobytes()),
 }
 
 
@@ -82,6 +85,8 @@ def slots_of(kind: type) -> list[MemberDescriptorType]:
 
 
 def attributes_of(item: Any) -> dict[str, Any] | None:
+    if issubclass(type(item), threading.local):
+        return item.__dict__
     return object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else None
 
 
@@ -189,6 +194,9 @@ class Snapshot:
     def before(self, slot: Slot) -> Any:
         contents = self._before[slot.holder]
         return contents[slot.key] if slot.key in contents else slot.holder.initial(slot.key)
+
+    def reaches(self, identities: Iterable[int]) -> bool:
+        return not self._seen.isdisjoint(identities)
 
     def slots(self) -> Iterator[Slot]:
         return (Slot(holder, key) for holder, contents in self._before.items() for key in contents)

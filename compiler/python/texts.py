@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from kcompile.python import protocols
 from kcompile.python.containers import listed
+from kcompile.python.frames import machine
 from kcompile.python.objects import own_method
 from kcompile.python.outside import concrete, frozen, is_lazy
 from kcompile.python.session import UNSEEN, Tail, call, session
@@ -43,10 +45,15 @@ def _shown(value: Any) -> Any:
 
 
 def _print(*args: Any, **kwargs: Any) -> None:
-    session().defer(print, tuple(map(_shown, args)), kwargs)
+    stream = call(getattr, sys, "stdout") if kwargs.get("file") is None else kwargs["file"]
+    if not session().world.is_outer(stream):  # the function may read what it has printed
+        session().eagerly("print")
+    session().defer(print, tuple(map(_shown, args)), kwargs | {"file": stream})
 
 
 def _log(logger: Any, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("exc_info") is True:
+        kwargs = kwargs | {"exc_info": machine().handled()}
     session().defer(logging.Logger._log, (logger, *frozen(args)), frozen(kwargs))
 
 
@@ -57,11 +64,31 @@ def _warn(text: Any, category: Any = None, stacklevel: int = 1, source: Any = No
     session().defer(warnings.warn_explicit, (text, category or UserWarning, *place), {"registry": registry})
 
 
+def _among_warnings(function: Any) -> Callable[..., None]:
+    """What filters warnings keeps its place among them, unless the function could see its effect."""
+
+    def apply(*args: Any, **kwargs: Any) -> None:
+        first = concrete(args[0] if args else kwargs.get("action"))
+        if first == "error" if type(first) is str else call(getattr, first, "_record", False):
+            session().eagerly(function.__qualname__)
+        session().defer(function, args, kwargs)
+
+    return apply
+
+
+_FILTERS = (
+    warnings.catch_warnings.__enter__,
+    warnings.catch_warnings.__exit__,
+    warnings.simplefilter,
+    warnings.filterwarnings,
+)
+
 RULES: dict[Any, Callable[..., Any]] = {
     **{function: _text(function) for function in (str.format, protocols.joined, ascii)},
     str: _text(str, "__str__", "__repr__"),
     repr: _text(repr, "__repr__"),
     format: _text(format, "__format__", "__str__", "__repr__"),
+    **{function: _among_warnings(function) for function in _FILTERS},
     str.join: _join,
     print: _print,
     logging.Logger._log: _log,

@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from kcompile.errors import CompileError
-from kcompile.python import objects, protocols, torchscript
+from kcompile.python import objects, paths, protocols, torchscript
 from kcompile.python.collecting import Collected, joining, stacking_rows
-from kcompile.python.frames import machine
+from kcompile.python.frames import Frame, machine
 from kcompile.python.inputs import Lifted
+from kcompile.python.layout import layout_of
 from kcompile.python.outside import Handover, concrete, observed
 from kcompile.python.session import UNSEEN, Escape, Interrupt, Region, Tail, Why, call, instead, session
 from kcompile.python.world import DELETED
@@ -47,6 +48,8 @@ def run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tracing, name = session(), getattr(function, "__name__", "")
     if args and isinstance(args[0], Tensor) and getattr(Tensor, name, None) is function:
         function = getattr(type(args[0]), name)  # a fake tensor has its own `tolist`
+    if name.startswith("quantize_per"):
+        raise active().refusal("quantized tensors cannot be compiled")
     if private.takes_tensors_unannounced(function):
         args, kwargs = private.tree_map_only(Tensor, active().adopt, Handover(True, True).plain((tuple(args), kwargs)))
     try:
@@ -55,7 +58,7 @@ def run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if private.lacks_fake(function, error):
             tracing.eagerly(str(getattr(error, "func", function)), Why.ASKED, is_clean=False)
         raise
-    if tracing.kinds or tracing.inputs.has_subclasses:
+    if tracing.inputs.has_subclasses:
         _keep_subclass([item for item in leaves((args, kwargs)) if isinstance(item, Tensor)], result)
     return result
 
@@ -68,7 +71,7 @@ def _keep_subclass(operands: list[Tensor], result: Any) -> None:
     ]
     for item in leaves(result) if kinds else ():
         if isinstance(item, Tensor) and all(item is not operand for operand in operands):
-            session().kinds[id(item)] = item, max(kinds, key=lambda kind: len(kind.__mro__))
+            session().world.kinds[id(item)] = item, max(kinds, key=lambda kind: len(kind.__mro__))
 
 
 def _as_subclass(tensor: Tensor, kind: type) -> Tensor:
@@ -76,8 +79,8 @@ def _as_subclass(tensor: Tensor, kind: type) -> Tensor:
         raise active().refusal(
             f"{kind.__name__} is a subclass of Tensor that changes what ops do, which cannot be compiled"
         )
-    view = tensor.view_as(tensor)
-    session().kinds[id(view)] = view, kind
+    view, session().inputs.has_subclasses = tensor.view_as(tensor), True
+    session().world.kinds[id(view)] = view, kind
     return view
 
 
@@ -199,14 +202,17 @@ def _followed(method: Any, region: Region) -> Callable[..., Any]:
         if not tracing.recorder.root.closed:
             return call(method, *args, **kwargs)
         world, storages = tracing.world, {alias.storage for alias in tracing.recorder.aliases.values()}
-        before, world.on_access, writes = world.on_access, refuse, sum(storage.writes for storage in storages)
+        held = paths.snapshot(Frame(layout_of(refuse.__code__), {}, {"ctx": args[0]}))
+        before, world.on_access = world.on_access, refuse
+        effects = tracing.recorder.draws + sum(storage.writes for storage in storages)
         try:
             result = call(method, *args, **kwargs)
         except (CompileError, Escape, Interrupt, private.GuardOnDataDependentSymNode):
             raise Interrupt(region) from None
         finally:
             world.on_access = before
-        return result if writes == sum(storage.writes for storage in storages) else refuse()
+        has_effects = effects != tracing.recorder.draws + sum(storage.writes for storage in storages)
+        return refuse() if has_effects or held.undo()[0] or held.reaches(tracing.escaped) else result
 
     return called
 
@@ -251,7 +257,11 @@ def _joining(function: Any, join: Any) -> Callable[..., Any]:
 def _unbind(tensor: Tensor, dim: int = 0) -> Any:
     """As many rows as a symbol says stay one tensor, for a loop to run over."""
     is_many = type(tensor.size(dim)) in SYMBOLIC or tensor.size(dim) > 16
-    return Collected((), tensor.movedim(dim, 0), stands_for=tuple) if is_many else UNSEEN
+    return (
+        Collected((), tensor.movedim(dim, 0), stands_for=tuple)
+        if is_many and objects.type_of(tensor) is Tensor
+        else UNSEEN
+    )
 
 
 def _in_inference_mode() -> bool:
@@ -298,7 +308,9 @@ def script_attribute(module: Any, name: Any) -> Any:
 def unwrapped(function: FunctionType) -> Any:
     """What one of `torch.compile`'s decorators was applied to, or None. The user's `disable` asks for a region."""
     inner, is_disabled = private.undecorated(function)
-    if is_disabled and (type(inner) is not FunctionType or author_of(inner.__code__.co_filename) is Author.USER):
+    inner = session().callbacks.get(id(inner), (None, inner))[1]
+    is_library = type(inner) is FunctionType and author_of(inner.__code__.co_filename) is not Author.USER
+    if is_disabled and (not is_library or inner is torch.nn.Module.__call__):
         session().eagerly(getattr(inner, "__name__", type(inner).__name__), Why.ASKED)
     world = session().world
     if inner is not None:
@@ -316,6 +328,7 @@ _REAL: list[Any] = [
     *(torch.utils.hooks.BackwardHook.setup_input_hook, torch.utils.hooks.BackwardHook.setup_output_hook),
     *(getattr(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")),
     *(torch.autograd.graph.saved_tensors_hooks.__enter__, torch.autograd.graph.saved_tensors_hooks.__exit__),
+    *(torch.Generator.get_state, torch.Generator.set_state),
     *(Tensor.__deepcopy__, Tensor.__reduce_ex__),
     *(torch.overrides.TorchFunctionMode.__enter__, private.TorchDispatchMode.__enter__),
 ]

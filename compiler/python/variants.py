@@ -15,7 +15,7 @@ from kcompile.errors import CompileError, Line, RecompileWarning, message
 from kcompile.options import Options
 from kcompile.python import modes
 from kcompile.python.capture import Captured, Request, capture, name_of
-from kcompile.python.eager_regions import Pending
+from kcompile.python.eager_regions import Pending, Raised
 from kcompile.python.entries import Entry, entry_of
 from kcompile.python.frames import resume
 from kcompile.python.guards import Guards, Miss
@@ -80,9 +80,14 @@ class Record:
                     self._later.setdefault(key, _Segment(self, resume, History(self.options.dynamic), []))
                 try:
                     step = self._later[key].run(args, {}, step)
-                except BaseException:
-                    modes.restore(start)
+                except BaseException as error:
+                    try:
+                        step.unwind(error, args)
+                    finally:
+                        modes.restore(start)
                     raise
+            if type(step) is Raised:
+                raise step.error
             return step
         finally:
             self.is_counted = False
@@ -170,7 +175,7 @@ class _Segment:
             if not options.fallback or options.strict:
                 raise
             variant, captured = self._entry(capture(request, str(error).partition("\n")[0]), pending)
-        if not captured.raises:  # it holds the one exception
+        if captured.error is None:  # it holds the one exception
             if miss or self._guards or pending is None:
                 record.count(
                     self._located(miss) if miss else "an op failed inside a `try`" if self._guards else "the first call"

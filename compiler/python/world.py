@@ -7,10 +7,11 @@ find it. A read gives a symbol for a number that has changed before, and a trace
 from __future__ import annotations
 
 import enum
+import gc
 import math
 import pathlib
 import re
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -37,6 +38,11 @@ from kcompile.trace.user_code import Author, author_of, is_library_module
 DELETED: Any = enum.Enum("Deleted", "DELETED").DELETED  # type: ignore[attr-defined]  # a key's value in a shadow
 APPENDED = "the items that were appended"  # the key for them in the shadow of a list
 
+VIEWS = {
+    type(getattr(kind(), name)()): getattr(kind, name)
+    for kind in (dict, OrderedDict)
+    for name in ("keys", "values", "items")
+}
 _NUMBERS = (int, float, numpy.float64, numpy.int64)
 EQUATABLE = (
     *(str, bytes, complex, int, float, frozenset, torch.device, numpy.generic, numpy.dtype, pathlib.PurePath),
@@ -211,6 +217,11 @@ class Shadow(Holder):
         return list(deque(items, self.object.maxlen)) if self.kind is deque else items
 
 
+def dict_behind(view: Any) -> Any:
+    """`view.mapping` gives only a proxy."""
+    return next(item for item in gc.get_referents(view) if isinstance(item, dict))
+
+
 def is_field(key: Any) -> bool:
     return type(key) in (type(vars(slice)["start"]), type(vars(FunctionType)["__code__"]))
 
@@ -232,6 +243,9 @@ class World:
         self.shadows: dict[int, Shadow] = {}
         self.written: list[Holder] = []
         self.originals: dict[int, tuple[Any, Shadow]] = {}  # of the tensors and tuples that stand for outer ones
+        self.kinds: dict[int, tuple[Any, type]] = {}  # by id, tensors and symbols that stand for another class
+        self.views: dict[int, tuple[Any, Any]] = {}  # by id, views of outer dicts, each with its dict
+        self.iterators: dict[int, tuple[Any, Place]] = {}  # by id, the copies of those that an earlier trace has left
         self.made: dict[int, Any] = {}  # classes that the trace has defined
         self.on_access: Callable[[], None] | None = None  # called when mutable state is read or written
         self.on_spec: Callable[[Any, Place], Any] | None = None
@@ -352,9 +366,15 @@ class World:
             guards.expect_value(f"type({{}}) is {constant(kind)}", place, value)
         if kind is str:
             return Quote(value, place)
-        if issubclass(kind, EQUATABLE):
-            guards.expect_value(f"{constant(same)}({{}}, {constant(value)})", place, value)
+        if kind in VIEWS:
+            owner = self.read(dict_behind(value), place.inner("", f"{constant(dict_behind)}({place.expression})"))
+            self.views[id(value)] = value, owner
             return value
+        is_data = issubclass(kind, numpy.generic) and (place.origin is Origin.DATA or id(value) in self.varying)
+        if issubclass(kind, EQUATABLE) and not is_data:
+            guards.expect_value(f"{constant(same)}({{}}, {constant(value)})", place, value)
+            if not (issubclass(kind, (int, float, str, bytes)) and kind.__dictoffset__):
+                return value
         if is_bound:
             guards.expect_value(f"{{}}.__name__ == {constant(value.__name__)}", place, value)
             return MethodType(getattr(type(owner), value.__name__), *self.fields(value, place, "__self__"))
@@ -406,6 +426,7 @@ class World:
         if self._varies(value, place) and self._symbols is not None:
             number = self._symbols.number(kind(value))
             self.paths[number.node.expr] = place.path
+            self.kinds.update({id(number): (number, type(value))} if type(value) is not kind else {})
             condition = "math.isfinite({})" if kind is float else f"{-(2**62)} < {{}} < {2**62}"
         elif kind is float and (value == 0 or value != value):
             condition = f"repr({{}}) == {constant(repr(value))}"
@@ -420,7 +441,7 @@ class World:
         return Range(*parts) if any(isinstance(part, SYMBOLIC) for part in parts) else value
 
     def _own(self, value: Any, place: Place) -> Any:
-        """A frame or an iterator that an earlier trace has left. Nothing else goes on with it, so this copies it."""
+        """A frame or an iterator that an earlier trace has left. The trace goes on with a copy."""
         copy = object.__new__(type(value))
         self._copies[id(value)] = place, copy
         self.observations[id(value)] = (value,)  # so that its id stays its own
@@ -439,6 +460,8 @@ class World:
             else:
                 item = self.read(item, inner)
             vars(copy)[name] = item
+        if type(copy) is Generator or type(copy) is Cursor and not copy.is_private:
+            self.iterators[id(copy)] = copy, place
         return copy
 
 

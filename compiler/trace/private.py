@@ -236,15 +236,23 @@ def port_of(tensor: torch.Tensor) -> tuple[Any, int]:
         return tensor.grad_fn, tensor.output_nr
 
 
-def leaves_behind(tensors: list[torch.Tensor], closed: Collection[tuple[Any, int]] = ()) -> set[int]:
-    """The ids of these tensors, and of the leaves that their gradient would reach without passing a `closed` port."""
+def nodes_behind(tensors: list[torch.Tensor], closed: Collection[tuple[Any, int]] = ()) -> set[Any]:
+    """Those of the tape that a gradient of these tensors would reach, without passing a `closed` port."""
     nodes, pending = set(), list(map(port_of, tensors))
     while pending:
         node, _ = port = pending.pop()
         if node is not None and node not in nodes and port not in closed:
             nodes.add(node)
             pending += node.next_functions
-    return {*map(id, tensors), *(id(node.variable) for node in nodes if hasattr(node, "variable"))}
+    return nodes
+
+
+def leaves_behind(tensors: list[torch.Tensor], closed: Collection[tuple[Any, int]] = ()) -> set[int]:
+    """The ids of these tensors, and of the leaves among `nodes_behind`."""
+    return {
+        *map(id, tensors),
+        *(id(node.variable) for node in nodes_behind(tensors, closed) if hasattr(node, "variable")),
+    }
 
 
 def foreign_modes() -> list[Any]:
