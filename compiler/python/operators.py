@@ -8,7 +8,7 @@ import math
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy
 import torch
@@ -108,9 +108,9 @@ def _unary(name: str) -> Callable[..., Any]:
 def _item(name: str) -> Callable[..., Any]:
     def apply(owner: Any, *args: Any) -> Any:
         if type(owner) is Range and name == "__getitem__" and isinstance(args[0], NUMBERS):
-            count = sequences.length(owner)
-            if -count <= args[0] < count:
-                return Steps("items", (owner,)).item(args[0] + count if args[0] < 0 else args[0])
+            count, index = sequences.length(owner), cast(int, args[0])
+            if -count <= index < count:
+                return Steps("items", (owner,)).item(index + count if index < 0 else index)
         if isinstance(owner, Tensor) and name == "__contains__":
             return (owner == args[0]).any().item()
         if (

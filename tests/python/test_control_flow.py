@@ -345,7 +345,8 @@ def changes_dtype(x):
 def catches_its_own_error(x):
     while x.sum() > 1:
         try:
-            assert x.min() > 0
+            if x.min() <= 0:
+                raise ValueError
         except Exception:
             x = x.abs()
         x = x / 2

@@ -138,7 +138,7 @@ def test_catch_warnings(wrap):
     def g(x):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            warnings.warn("noise")
+            warnings.warn("noise", stacklevel=1)
         return x + 1
 
     f = wrap(g)
@@ -351,10 +351,10 @@ def test_region_in_loop_over_dict(wrap):
         o = {}
         for k, v in d.items():
             o[k] = doubled_in_eager(v) + 1
-        return (o, {k: doubled_in_eager(v) for k, v in zip(d, map(torch.sin, d.values()))})
+        return (o, {k: doubled_in_eager(v) for k, v in zip(d, map(torch.sin, d.values()), strict=False)})
 
     f = wrap(g)
-    for n in range(3):
+    for _n in range(3):
         yield f({"a": torch.randn(2), "b": torch.randn(3)})
 
 
@@ -452,7 +452,7 @@ def test_subclass_results(wrap):
             try:
                 return s[k]
             except KeyError:
-                raise AttributeError(k)
+                raise AttributeError(k) from None
 
     def g(x):
         t = x.as_subclass(T)
@@ -495,7 +495,7 @@ def test_thread_pool(wrap):
 
 @like_eager()
 def test_zip_map(wrap):
-    yield wrap(lambda items: [doubled_in_eager(v) * k for k, v in zip([1, 2], map(torch.sin, items))])(
+    yield wrap(lambda items: [doubled_in_eager(v) * k for k, v in zip([1, 2], map(torch.sin, items), strict=False)])(
         [torch.ones(2), torch.ones(3)]
     )
 
@@ -841,7 +841,8 @@ def test_generator_finally(wrap):
 
     def g(x):
         for v in gen(x):
-            break
+            if v is not None:
+                break
         return v + 1
 
     f = wrap(g)
@@ -854,7 +855,7 @@ def test_zip_modules(wrap):
     ls = nn.ModuleList([nn.Linear(2, 2) for _ in range(3)])
 
     def g(x):
-        for layer, p in zip(ls, ls.parameters()):
+        for layer, p in zip(ls, ls.parameters(), strict=False):
             x = doubled_in_eager(layer(x)) + p.sum()
         return x
 
@@ -869,7 +870,7 @@ def test_generator_no_grad(wrap):
             yield x
 
     def g(x):
-        for v in gen(x):
+        for _v in gen(x):
             break
         return x * 2
 
