@@ -245,7 +245,7 @@ class _Attempt:
         has_stores = any(isinstance(item, Shadow) and item.stores for item in self.world.written)
         has_written = any(item.entry.storage.writes for item in self.inputs.lifted)
         has_run = has_stores or has_written or bool(self.session.deferred or self.recorder.draws)
-        has_run |= self.session.is_resumed
+        has_run |= self.session.is_resumed or self.session.has_checked
         return self.recorder.scope is self.recorder.root and (has_run or modes.current() != start)
 
     def _pending(self, stop: Stop, results: Results) -> tuple[Site, str]:

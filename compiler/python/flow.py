@@ -240,6 +240,7 @@ class Tracer(Machine):
                 self.session.assumed_at |= self._active[-1].tests  # the program can raise only a class and a text
             error.args = tuple(outside.frozen(error.args, outside.worded))
             self.recorder.require(condition, type(error), str(error))
+            self.session.has_checked = True
 
     # ---- paths
 

@@ -126,6 +126,7 @@ class Session:
         self.partly_on_tape: dict[Any, set[Line | None]] = {}  # results that need a gradient on some paths only
         self.is_inference = torch.is_inference_mode_enabled()
         self.is_resumed = self.has_rolled = self.has_tried = False
+        self.has_checked = False  # whether the program may raise one of the function's own errors
         self.unrolled_because: BaseException | None = None
         self.raised: BaseException | None = None  # by the latest `raise` or `assert`
         self.unbound: dict[str, CompileError] = {}  # variables that could not be merged, and why

@@ -81,6 +81,11 @@ def test_a_quick_run():
     assert sum(map(check_program, range(60))) > 40
 
 
+@pytest.mark.parametrize("seed", [2929, 8233, 8870, 14743])
+def test_a_rare_program(seed):
+    assert check_program(seed)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("first", range(0, 20_000, 1000))
 def test_a_long_run(first):
