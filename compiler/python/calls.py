@@ -86,7 +86,7 @@ _SETTING = re.compile(
     r"(get|is|are|has|current)_(?!default_device|overridable|testing|ignored)|device_count|\w+_enabled"
 )
 _SETTER = re.compile(r"_?(set|use|enable)_")
-_OF_THE_TRACE = re.compile(r"grad_enabled|autocast|default_dtype")  # `modes` guards these, and repeats changes to them
+_OF_THE_TRACE = re.compile(r"grad_enabled|enable_grad|autocast|default_dtype")  # `modes` guards and repeats these
 _ON_ATOMS = {function for function in operators.RULES if function not in (operator.is_, operator.is_not)}
 
 

@@ -234,3 +234,14 @@ def test_export_and_jit_use_the_original():
     ):
         torch.testing.assert_close(other(x + 1), module(x + 1))
     assert kcompile.compilations(compiled) == 1
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.enable_grad, torch.no_grad, lambda: torch.set_grad_enabled(True), lambda: torch.autocast("cpu")]
+)
+def test_a_mode_of_torch_is_no_region(mode):
+    def f(x):
+        with mode():
+            return x.sin() * 2
+
+    assert not kcompile.explain(f, torch.ones(3)).eager_calls
