@@ -37,6 +37,11 @@ lit: $(READY)
 pytest: $(READY)
 	$(BIN)/pytest --quiet --numprocesses=2
 
+# The tests that take minutes or many gigabytes. For example: make test-large ARGS=tests/test_models.py
+.PHONY: test-large
+test-large: $(READY)
+	$(BIN)/pytest --quiet -m large $(ARGS)
+
 .venv/.bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@

@@ -3,6 +3,9 @@
 import os
 import tempfile
 
+# Workers share the cores, so torch's idle threads must not spin. OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

@@ -54,7 +54,17 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.family == "models"])
+SLOW = ("mace", "dimenet", "schnet", "fem_solve", "rgcn", "dlrm", "mpm")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.large] if name in SLOW else [])
+        for name, model in MODELS.items()
+        if model.family == "models"
+    ],
+)
 def test_a_stream_of_changing_sizes(name, request):
     scale, sizes = SMALL[name]
     torch.set_default_dtype(torch.float64 if name in IN_FLOAT64 else torch.float32)
@@ -110,6 +120,7 @@ def test_a_lazy_layer_must_have_run_once():
     check(layer, *arguments, target="cpu", grad=True, strict=False)
 
 
+@pytest.mark.large
 def test_llama_generates_from_padded_prompts_with_its_cache():
     import transformers
 

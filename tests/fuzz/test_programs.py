@@ -81,7 +81,7 @@ def check_chosen(choose, target):
     check_program(program, choose(MODES), target)
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.large) for first in (50, 100, 150))])
 def test_seeded_programs(first, target):
     """Not drawn by hypothesis, whose seeded examples also depend on which modules have been imported."""
     for seed in range(first, first + 50):

@@ -59,12 +59,12 @@ def run(seed, target, grad):
     assert len(kcompile.emit(compiled, "loops", x)) < CHARACTERS_FOR_A_STEP * STEPS
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [1])
 def test_the_ir_of_a_chain_of_views_stays_short(seed, target):
     run(seed, target, grad=seed == 0)
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("seed", range(2, 42))
+@pytest.mark.parametrize("seed", [0, *range(2, 42)])
 def test_many_chains(seed, target):
     run(seed, target, grad=seed % 2 == 0)

@@ -49,6 +49,7 @@ BODIES = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", BODIES)
 def test_three_times_the_program_is_about_three_times_the_work(name, calls, tmp_path):
     length, body = BODIES[name]
@@ -68,6 +69,7 @@ def test_a_sum_over_a_permuted_tensor_of_high_rank(calls):
     assert calls(reversed_sum, torch.randn([3] * 8)) < 3_000_000
 
 
+@pytest.mark.large
 def test_pooling_twice_with_its_gradient(calls):
     def pooled(x):
         return F.max_pool3d(F.max_pool3d(x, 2), 3).sum(1)

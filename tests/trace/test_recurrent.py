@@ -62,7 +62,7 @@ def test_an_lstm_layer_is_one_call_where_eager_has_one():
     assert [call.name.split(".")[1] for call in calls] == ["lstm"] * 2 + ["lstm_backward"] * 2
 
 
-@pytest.mark.parametrize("name", ["lstm without biases", "relu"])
+@pytest.mark.parametrize("name", [pytest.param("lstm without biases", marks=pytest.mark.large), "relu"])
 def test_second_derivatives(name):
     net, found = NETS[name](), []
     x, states = arguments(net, 20)
@@ -77,6 +77,7 @@ def test_a_sequence_of_no_steps_is_refused():
     check_raises(net, torch.randn(0, 3, 5), target="cpu", error=RuntimeError, match="sequence length", strict=False)
 
 
+@pytest.mark.large
 def test_vmap_and_jacobians():
     net, batch = nn.LSTM(2, 2), torch.randn(2, 4, 1, 2)
     compiled = kcompile.compile(lambda x: net(x)[0])
