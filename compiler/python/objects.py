@@ -199,7 +199,8 @@ def generic_attribute(owner: Any, name: Any) -> Any:
         if (own := in_class(owner, name)) is not DELETED:
             return bound(own, DELETED, owner)
     elif (attributes := dictionary(owner)) is not None:
-        if found is DELETED and name not in attributes and _fills_itself(owner, name):
+        is_open = found is DELETED or not issubclass(kind, ModuleType)  # a scripted class has a stub for `forward`
+        if is_open and name not in attributes and _fills_itself(owner, name):
             with session().outside():
                 made = getattr(owner, name, DELETED)
             if made is not DELETED and name not in attributes:

@@ -515,3 +515,12 @@ def test_the_original_runs_after_a_compilation(fails):
         compiled(x)
     for _ in range(4):  # The executor profiles its first calls, and then optimises.
         torch.testing.assert_close(scripted(x), F.linear(x, *scripted.parameters()).tanh())
+
+
+@pytest.mark.parametrize("make", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(2, 3))])
+def test_a_copy_that_has_never_run(make):
+    original = nn.Sequential(make(nn.Sequential(nn.Linear(3, 4), nn.Tanh())), nn.ReLU())
+    compiled, x = kcompile.compile(copy.deepcopy(original)), torch.randn(2, 3)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), original(x))
+    assert kcompile.compilations(compiled) == 1
