@@ -17,6 +17,8 @@ from kcompile.specs import spec
 
 if TYPE_CHECKING:
     from kcompile.api import check, compilations, compile, recompilations
+    from kcompile.exports.loading import load
+    from kcompile.exports.writing import export
     from kcompile.inspection import emit, explain
     from kcompile.kernels.elementwise import elementwise
     from kcompile.kernels.expressions import prange
@@ -28,6 +30,8 @@ _MODULE_OF = {
     **dict.fromkeys(["check", "compilations", "compile", "recompilations"], "kcompile.api"),
     **dict.fromkeys(["emit", "explain"], "kcompile.inspection"),
     "elementwise": "kcompile.kernels.elementwise",
+    "export": "kcompile.exports.writing",
+    "load": "kcompile.exports.loading",
     "indexed": "kcompile.kernels.indexed",
     "kernel": "kcompile.kernels.kernel",
     "prange": "kcompile.kernels.expressions",
@@ -47,8 +51,10 @@ __all__ = [
     "elementwise",
     "emit",
     "explain",
+    "export",
     "indexed",
     "kernel",
+    "load",
     "prange",
     "recompilations",
     "register_backend",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ class LinAlgError(errors.Error, torch.linalg.LinAlgError):
     """A matrix is singular, or not positive definite."""
 
 
-_CLASSES: dict[str, type[errors.Error]] = {
+CLASSES: dict[str, type[errors.Error]] = {
     "bounds": errors.BoundsError,
     "value": errors.Error,
     "assertion": FailedAssertion,
@@ -37,12 +38,19 @@ class Site(NamedTuple):
     line: Line | None
 
     def __call__(self, *shown: object) -> errors.Error:
-        def fill(hole: re.Match[str]) -> str:
-            if hole[1] is None:
-                return hole[0][0]  # A doubled brace is a user's own.
-            return str(shown[int(hole[1])]) if int(hole[1]) < len(shown) else hole[0]
+        text = filled(self.message, len(shown), lambda position: str(shown[position]))
+        return CLASSES[self.error](errors.message(text, self.line))
 
-        return _CLASSES[self.error](errors.message(re.sub(r"\{\{|\}\}|\{(\d+)\}", fill, self.message), self.line))
+
+def filled(message: str, count: int, spell: Callable[[int], str]) -> str:
+    """The message of a site that shows `count` values."""
+
+    def fill(hole: re.Match[str]) -> str:
+        if hole[1] is None:
+            return hole[0][0]  # A doubled brace is a user's own.
+        return spell(int(hole[1])) if int(hole[1]) < count else hole[0]
+
+    return re.sub(r"\{\{|\}\}|\{(\d+)\}", fill, message)
 
 
 class Blame(NamedTuple):

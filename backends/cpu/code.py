@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
-from kcompile.backends.cpu import interrupts, machine, memory
-from kcompile.backends.cpu.emit import frame, nests, sorting, tiles
+from kcompile.backends.cpu import interrupts, launching, machine, memory
+from kcompile.backends.cpu.emit import frame
 from kcompile.backends.llvm.function import Module
 from kcompile.dialects import loops, sizes
-from kcompile.dialects.schedule import KernelPlan, Sort
-from kcompile.dialects.tiles import TilesOp
+from kcompile.dialects.schedule import KernelPlan
 from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
 from kcompile.failures import Site
@@ -27,13 +26,6 @@ _MODULE_LENGTH = 200_000
 _ENTRY = {False: ctypes.CFUNCTYPE, True: ctypes.PYFUNCTYPE}
 
 
-def _kind(kernel: Kernel) -> Any:
-    """The module that can `emit` the kernel, and knows its `scratch` memory."""
-    if isinstance(kernel.op, TilesOp):
-        return tiles
-    return sorting if KernelPlan.of(kernel.op).sort is Sort.COUNTING else nests
-
-
 class CpuCode(Code):
     def __init__(self, kernels: Sequence[Kernel], processor: machine.Processor | None = None) -> None:
         self.kernels = kernels
@@ -41,7 +33,7 @@ class CpuCode(Code):
 
     def _emit(self, kernel: Kernel, module: Module) -> Module:
         function = frame.Frame(module, kernel, self.processor)
-        _kind(kernel).emit(function)
+        launching.kind(kernel).emit(function)
         function.close()
         return module
 
@@ -52,7 +44,7 @@ class CpuCode(Code):
             self._emit(kernel, module)
         return str(module)
 
-    def _modules(self, symbols: list[str]) -> Iterator[str]:
+    def modules(self, symbols: list[str]) -> Iterator[Module]:
         """Kernels with the same code, as those of repeated layers have, share it. Appends each kernel's symbol."""
         first: dict[str, str] = {}
         module, length = Module(self.processor.features), 0
@@ -62,11 +54,11 @@ class CpuCode(Code):
             symbols.append(first.setdefault(code, kernel.name))
             if symbols[-1] == kernel.name:
                 if length > _MODULE_LENGTH:
-                    yield str(module)
+                    yield module
                     module, length = Module(self.processor.features), 0
                 module.symbols.update(own.symbols)
                 length += len(code)
-        yield str(module)
+        yield module
 
     def text(self, stage: str) -> str:
         return self.llvm if stage == "llvm" else machine.assembly(self.llvm, self.processor)
@@ -74,12 +66,12 @@ class CpuCode(Code):
     def scratch_bytes(self, kernel: Kernel) -> int:
         most = sizes.estimate(KernelPlan.of(kernel.op).threads, kernel.hints)
         threads = max(min(most, torch.get_num_threads()), 1)
-        return sizes.estimate(_kind(kernel).scratch(kernel.op, threads), kernel.hints)
+        return sizes.estimate(launching.kind(kernel).scratch(kernel.op, threads), kernel.hints)
 
     @functools.cached_property
     def _image(self) -> tuple[list[bytes], list[str], list[tuple[Any, ...]]]:
         symbols: list[str] = []
-        objects = machine.machine_codes(self._modules(symbols), self.processor) if self.kernels else []
+        objects = machine.machine_codes(map(str, self.modules(symbols)), self.processor) if self.kernels else []
         return objects, symbols, list(map(_launch, self.kernels))
 
     def image(self) -> tuple[list[bytes], list[str], list[tuple[Any, ...]]]:
@@ -104,13 +96,13 @@ def _launch(kernel: Kernel) -> tuple[Any, ...]:
     numbers = [f"v{number}" for number in range(len(kernel.numbers))]
     symbols: dict[sizes.Atom, str] = {symbol: f"n{number}" for number, symbol in enumerate(kernel.symbols)}
     formats = "".join("d" if dtype_of(number).is_float else "q" for number in kernel.numbers)
-    team = sizes.Slot(0)
+    most, needed = launching.needs(kernel)
     lines, threads, scratch = [], "1", "0"
-    if frame.is_threaded(kernel):
-        most = sizes.spell(KernelPlan.of(kernel.op).threads, symbols.__getitem__)
-        lines, threads = [f"threads = max(min(get_num_threads(), {most}), 1)"], "threads"
-    if (needed := _kind(kernel).scratch(kernel.op, 1 if threads == "1" else team)) != 0:
-        size = sizes.spell(needed, {**symbols, team: threads}.__getitem__)
+    if most != 1:
+        spelled = sizes.spell(most, symbols.__getitem__)
+        lines, threads = [f"threads = max(min(get_num_threads(), {spelled}), 1)"], "threads"
+    if needed != 0:
+        size = sizes.spell(needed, {**symbols, launching.TEAM: threads}.__getitem__)
         lines, scratch = [*lines, f"scratch = empty(({size},), (1,), uint8)"], "scratch.data_ptr()"
     arguments = ", ".join(
         [threads, scratch, *(f"{tensor}.data_ptr()" for tensor in tensors), *numbers, *symbols.values()]

@@ -18,7 +18,7 @@ import torch
 
 from kcompile.runtime import cache, private
 
-OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
 _LIBRARIES_PER_LINKER = 16
 _MOST_COMPILERS = 4  # Compiling a module takes about three times as long as writing it.
 _idle_machines: dict[Processor, list[llvm.TargetMachine]] = {}
@@ -31,6 +31,7 @@ class Processor:
     triple: str
     name: str
     features: frozenset[str]
+    is_tuned: bool = False  # for this machine, although it has only some of its features
 
     @property
     def vector_bytes(self) -> int:
@@ -60,6 +61,7 @@ class Processor:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 @functools.cache
@@ -108,7 +110,7 @@ def _name_of(host: Processor) -> str:
 
 
 def function_attributes(processor: Processor) -> str:
-    tuning = f' "tune-cpu"="{_name_of(processor)}"' if processor is host() else ""
+    tuning = f' "tune-cpu"="{_name_of(processor)}"' if processor is host() or processor.is_tuned else ""
     width = 8 * processor.vector_bytes
     return f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"{tuning}'
 
@@ -162,13 +164,14 @@ def _object_file(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
         library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def machine_code(text: str, processor: Processor) -> bytes:
-    def make() -> bytes:
-        with _optimised(text, processor) as (machine, module):
-            return _object_file(machine, module)
+def object_file(text: str, processor: Processor) -> bytes:
+    with _optimised(text, processor) as (machine, module):
+        return _object_file(machine, module)
 
+
+def machine_code(text: str, processor: Processor) -> bytes:
     identity = (str(llvm.llvm_version_info), processor.triple, processor.name, *sorted(processor.features))
-    return cache.cached(cache.key("object", text, *identity), make)
+    return cache.cached(cache.key("object", text, *identity), lambda: object_file(text, processor))
 
 
 def machine_codes(texts: Iterator[str], processor: Processor) -> list[bytes]:

@@ -19,7 +19,7 @@ from kcompile.ops.table import Call, axis, decline_unless, lowers
 from kcompile.passes.lower_contractions import SHORT_ROW, at_most, is_thin, placed
 
 
-def _product(b: Call, left: Tensor, right: Tensor) -> Tensor:
+def product(b: Call, left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, where both have the same batch dimensions. It is not yet rounded to f16 or bf16."""
     decline_unless(left.dtype is right.dtype and left.dtype is not DType.BOOL)
     wide, inner = widened(left.dtype), Var(left.shape[-1])
@@ -47,7 +47,7 @@ def _is_contraction(left: Tensor, right: Tensor) -> bool:
     return left.dtype is right.dtype and left.dtype in (DType.F32, DType.F64) and not is_empty
 
 
-def _contract(b: Call, left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
+def contract(b: Call, left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
     *batch, row, column, inner = map(Slot, range(left.rank + 1))
     factors = _through_views(left, (*batch, row, inner)), _through_views(right, (*batch, inner, column))
     type = b.tensor_type(left.dtype, (*left.shape[:-1], right.shape[-1]))
@@ -57,15 +57,15 @@ def _contract(b: Call, left: Tensor, right: Tensor, addend: Tensor | None = None
 @lowers("mm bmm")
 def _mm(b: Call, left: Tensor, right: Tensor) -> Tensor:
     if _is_contraction(left, right):
-        return _contract(b, left, right)
+        return contract(b, left, right)
     decline_unless(is_thin((*left.shape[:-1], right.shape[-1]), left.shape[-1]))
-    return _product(b, left, right)
+    return product(b, left, right)
 
 
 @lowers("mv")
 def _mv(b: Call, matrix: Tensor, vector: Tensor) -> Tensor:
     decline_unless(at_most(vector.numel, SHORT_ROW))
-    return b.reshape(_product(b, matrix, b.reshape(vector, [vector.numel, 1])), matrix.shape[:1])
+    return b.reshape(product(b, matrix, b.reshape(vector, [vector.numel, 1])), matrix.shape[:1])
 
 
 @lowers("dot vdot", probed=True)
@@ -73,33 +73,33 @@ def _dot(b: Call, left: Tensor, right: Tensor) -> Tensor:
     return b.sum(b.compute(widened(b.dtype), lambda x, y: x * y, left, right))
 
 
-def _blended(b: Call, base: Tensor, product: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+def blended(b: Call, base: Tensor, terms: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
     """With a `beta` of zero, eager ignores even a NaN in the base."""
-    decline_unless(widened(base.dtype) is product.dtype)
+    decline_unless(widened(base.dtype) is terms.dtype)
 
     def element(base: Node, product: Node, beta: Node, alpha: Node) -> Node:
         return select(equal(beta, 0), alpha * product, beta * base + alpha * product)
 
-    return b.compute(b.dtype, element, base, product, beta, alpha)
+    return b.compute(b.dtype, element, base, terms, beta, alpha)
 
 
 @lowers("addmm addmv baddbmm", probed=True)
 def _add_product(b: Call, base: Tensor, left: Tensor, right: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
     if b.name != "addmv" and _is_contraction(left, right) and base.dtype is left.dtype and beta == alpha == 1:
-        return _contract(b, left, right, base)
+        return contract(b, left, right, base)
     multiply = _mv if b.name == "addmv" else _mm
-    return _blended(b, base, multiply(b, left, right), beta, alpha)
+    return blended(b, base, multiply(b, left, right), beta, alpha)
 
 
 @lowers("addbmm", probed=True)
 def _addbmm(b: Call, base: Tensor, left: Tensor, right: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
-    return _blended(b, base, b.sum(_mm(b, left, right), [0]), beta, alpha)
+    return blended(b, base, b.sum(_mm(b, left, right), [0]), beta, alpha)
 
 
 @lowers("addr", probed=True)
 def _addr(b: Call, base: Tensor, left: Tensor, right: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
     outer = b.compute(widened(b.dtype), lambda x, y: x * y, b.along(left, 0, 2), right)
-    return _blended(b, b.cast(base, b.dtype), outer, beta, alpha)
+    return blended(b, b.cast(base, b.dtype), outer, beta, alpha)
 
 
 @lowers("linalg_cross")

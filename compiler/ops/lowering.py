@@ -17,7 +17,7 @@ from kcompile.dialects.sizes import Expr, Size
 from kcompile.dialects.types import DType, TensorType, dtype_of
 from kcompile.nests.scalars import Place, at_line
 from kcompile.ops.builder import Tensor
-from kcompile.ops.table import TABLE, Call, Decline, decline_unless
+from kcompile.ops.table import TABLE, Call, Decline, Entry, decline_unless
 from kcompile.trees import leaves, mapped
 
 _accepted: set[object] = set()
@@ -134,13 +134,14 @@ def lower(
     kwargs: Mapping[str, Any],
     types: Sequence[Attribute | None],
     binds: Collection[Size] = (),
+    table: Mapping[str, Entry] = TABLE,
 ) -> list[SSAValue | None] | None:
     """Appends ops that compute `op(*args, **kwargs)`, or appends nothing and gives None.
 
     Tensors and dynamic numbers are SSA values, and sizes are `Size`s. `types` has an item for each result, None where
     the op gives none; `binds` are the symbols in them that this call defines.
     """
-    entry = TABLE.get(op.name)
+    entry = table.get(op.name)
     results: list[Any] = [type for type in types if type is not None]
     if entry is None or not results or not all(isinstance(type, TensorType) for type in results):
         return None

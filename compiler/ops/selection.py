@@ -98,16 +98,22 @@ def _histc(b: Call, x: Tensor, bins: Size, low: Scalar, high: Scalar) -> Tensor:
     return b.update("add", domain, b.full(b.shape, 0, DType.I64), at, b.full([], 1, DType.I64), ())
 
 
+def runs_from(b: Call, is_first: Tensor, count: Size) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each of `count` runs starts, which run each element is in, and how long each run is."""
+    starts = b.positions(is_first, count)
+    following = b.view(starts, [count], lambda at: [at[0] + 1], fill=-1)
+    counts = b.map(lambda start, stop: select(stop < 0, build.index(is_first.numel), stop) - start, starts, following)
+    return starts, _ranks(b, is_first), counts
+
+
 @lowers("unique_consecutive")
-def _unique_consecutive(b: Call, x: Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> list[Tensor]:
+def unique_consecutive(b: Call, x: Tensor, with_inverse: bool, with_counts: bool, dim: int | None) -> list[Tensor]:
     decline_unless(dim is None and x.rank and x.numel != 0 and not x.dtype.is_half)
     flat, count = b.reshape(x, [x.numel]), b.shape[0]
     before = b.view(flat, flat.shape, lambda at: [at[0] - 1], fill=0)
     is_first = b.map(lambda x, before, at: equal(at, 0) | unequal(x, before), flat, before, b.iota(x.numel))
-    starts = b.positions(is_first, count)
-    following = b.view(starts, [count], lambda at: [at[0] + 1], fill=-1)
-    counts = b.map(lambda start, stop: select(stop < 0, build.index(x.numel), stop) - start, starts, following)
-    extras = [(with_inverse, _ranks(b, is_first)), (with_counts, counts)]
+    starts, ranks, counts = runs_from(b, is_first, count)
+    extras = [(with_inverse, ranks), (with_counts, counts)]
     chosen = [extra if wanted else b.full(b.shape_of(k), 0, DType.I64) for k, (wanted, extra) in enumerate(extras, 1)]
     return [index_select(b, flat, 0, starts, "given"), *chosen]
 
@@ -186,7 +192,11 @@ def _searchsorted(
     decline_unless(order is None and edges.dtype is x.dtype and edges.rank and x.dtype is not DType.BOOL)
     decline_unless(side in (None, "right") or (side == "left" and not right))
     decline_unless(edges.rank == 1 or edges.shape[:-1] == x.shape[:-1])
-    right, length, wide = right or side == "right", edges.shape[-1], widened(x.dtype)
+    return bisected(b, edges, x, right or side == "right", b.dtype)
+
+
+def bisected(b: Builder, edges: Tensor, x: Tensor, right: bool, dtype: DType) -> Tensor:
+    length, wide = edges.shape[-1], widened(x.dtype)
 
     def element(at: At) -> Node:
         low, high = Carried.new(DType.I64), Carried.new(DType.I64)
@@ -197,7 +207,7 @@ def _searchsorted(
         nexts = [select(before, low, middle + 1), select(before, middle, high)]
         return build.repeat([low, high], [build.index(0), build.index(length)], open, nexts)[0]
 
-    return b.tabulate(b.dtype, x.shape, element) if length != 0 else b.full(x.shape, 0, b.dtype)
+    return b.tabulate(dtype, x.shape, element) if length != 0 else b.full(x.shape, 0, dtype)
 
 
 @lowers("bucketize.Tensor")

@@ -36,7 +36,7 @@ TABLE: dict[str, Entry] = {}
 """By name and overload, as in "add.Tensor". The default overload is the bare name."""
 
 
-def lowers(names: str, probed: bool = False) -> Callable[[_Function], _Function]:
+def lowers(names: str, probed: bool = False, table: dict[str, Entry] = TABLE) -> Callable[[_Function], _Function]:
     """Enters a function for each of these overloads.
 
     Fake tensors miss some of eager's refusals, above all of dtypes. A `probed` op is first run on real tensors whose
@@ -45,8 +45,8 @@ def lowers(names: str, probed: bool = False) -> Callable[[_Function], _Function]
 
     def enter(function: _Function) -> _Function:
         for name in names.split():
-            assert name not in TABLE, f"{name} has two entries"
-            TABLE[name] = Entry(function, probed)
+            assert name not in table, f"{name} has two entries"
+            table[name] = Entry(function, probed)
         return function
 
     return enter

@@ -72,6 +72,7 @@ class Captured:
     has_backward: bool  # that eager could run too
     has_tried: bool  # an op that may fail stands in a `try`
     guard_lines: dict[Any, Line | None]
+    returned: Any  # as the trace holds it
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class _Attempt:
                 self.session.assumed_at |= self.session.tests
         has_tried, lines = self.session.has_tried, self.tracer.guard_lines
         return Captured(
-            stage, self.inputs, results, symbols, after, result, site, error, has_backward, has_tried, lines
+            stage, self.inputs, results, symbols, after, result, site, error, has_backward, has_tried, lines, returned
         )
 
     def _call(self) -> tuple[Any, list[Any], dict[str, Any]]:
@@ -218,7 +219,7 @@ class _Attempt:
         keys = f"list(kwargs) == {constant(list(kwargs))}" if kwargs else "not kwargs"
         world.guards.expect(f"len(args) == {len(args)} and {keys}", "other arguments were given")
         places = [
-            Place(name, f"args[{k}]", Origin.ARGUMENT) for k, name in enumerate(_positional_names(function, len(args)))
+            Place(name, f"args[{k}]", Origin.ARGUMENT) for k, name in enumerate(positional_names(function, len(args)))
         ]
         if function is resume and args[1] is protocols.same:
             places[2] = Place("the results of an eager call", "args[2]", Origin.DATA)
@@ -415,7 +416,7 @@ def _traceback_at(line: Line | None) -> TracebackType | None:
     return TracebackType(None, FunctionType(code, globals())(), -1, line.number)
 
 
-def _positional_names(function: Any, count: int) -> list[str]:
+def positional_names(function: Any, count: int) -> list[str]:
     try:
         parameters = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function

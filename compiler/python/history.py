@@ -27,6 +27,7 @@ class History:
     def __init__(self, is_dynamic: bool = False) -> None:
         self.boldness = Boldness.ALL if is_dynamic else Boldness.NONE
         self.catches_errors = False  # a `try` has been seen to matter, so the ops inside one that may fail run in eager
+        self.typical: dict[str, int] = {}  # the values that named sizes are traced with
         self._past: dict[Hashable, tuple[Any, ...]] = {}
         self._present: dict[Hashable, Any] = {}
         self._misses_on_sizes = 0

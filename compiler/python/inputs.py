@@ -38,6 +38,7 @@ class Lifted:
     entry: Input
     required_grad: bool
     gradient: Any = ...  # the traced `.grad` that it began with, once the function has looked
+    spec: Spec | None = None
 
 
 class Inputs:
@@ -165,9 +166,7 @@ class Inputs:
         if id(real) in self.world.varying:
             return dim in self.world.varying[id(real)]
         boldness = [Boldness.NONE, self.history.boldness, Boldness.ALL][place.origin]
-        if dim == 0 or not (real.is_floating_point() or real.is_complex()):
-            return boldness >= Boldness.COUNTS
-        return boldness is Boldness.ALL and real.size(dim) > _SHORT
+        return may_change(real, dim, boldness)
 
     def _strides(self, real: Tensor, shape: tuple[Any, ...], key: tuple[str, int]) -> tuple[Any, ...]:
         """Where a dimension steps over all of another, its stride is a product. Any other stride is its own number."""
@@ -187,7 +186,7 @@ class Inputs:
     def from_spec(self, spec: Spec, place: Place) -> Tensor:
         def size(item: int | str) -> Any:
             if isinstance(item, str) and item not in self._sizes:
-                self._sizes[item] = self.recorder.symbols.size(next(self._hints))
+                self._sizes[item] = self.recorder.symbols.size(self.history.typical.get(item) or next(self._hints))
                 self.recorder.symbols.names[self._sizes[item].node.expr] = item
             return self._sizes[item] if isinstance(item, str) else item
 
@@ -205,7 +204,9 @@ class Inputs:
                 parts.append(self._add(replace(place, path=path), None, part, needs_grad).entry.tensor)
             return sparse.stand_in(sparse.Form(spec.layout, True), parts)
         meta = Meta(spec.dtype, shape, strides, device)
-        return self._add(place, None, meta, spec.requires_grad).entry.tensor
+        lifted = self._add(place, None, meta, spec.requires_grad)
+        lifted.spec = spec
+        return lifted.entry.tensor
 
     # ---- shared memory
 
@@ -304,6 +305,12 @@ class Inputs:
         return Printer(self.recorder.symbols, lambda symbol: self.world.paths.get(symbol, "a stride")).doprint(
             expression
         )
+
+
+def may_change(real: Tensor, dim: int, boldness: Boldness = Boldness.ALL) -> bool:
+    if dim == 0 or not (real.is_floating_point() or real.is_complex()):
+        return boldness >= Boldness.COUNTS
+    return boldness is Boldness.ALL and real.size(dim) > _SHORT
 
 
 def _facts(real: Tensor, shape: Any, strides: Any) -> dict[str, Any]:

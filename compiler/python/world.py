@@ -86,7 +86,7 @@ class Shadow(Holder):
             return self.reads[key] is not DELETED
         real, spelled = self.world.as_key(key)
         is_there = self._raw("__contains__")(real)
-        path = self._path(real)
+        path = self.path_of(real)
         self.world.guards.expect(
             f"{spelled} {'in' if is_there else 'not in'} {self._spelled_keys()}",
             f"{path} {'is gone' if is_there else 'has appeared'}",
@@ -132,7 +132,7 @@ class Shadow(Holder):
         lookup = f"{guards.constant(self.kind.__getitem__)}({self.variable}, {spelled})"
         if not is_exact and hasattr(type(self.contents), "__missing__"):
             self.had(key)
-        place = Place(self._path(real), f"{self.variable}[{spelled}]" if is_exact else lookup, self.place.origin)
+        place = Place(self.path_of(real), f"{self.variable}[{spelled}]" if is_exact else lookup, self.place.origin)
         return world.read(self._raw("__getitem__")(real), place, pins=self.is_class)
 
     def _raw(self, name: str) -> Any:
@@ -144,7 +144,7 @@ class Shadow(Holder):
             return self.variable
         return f"{self.world.guards.constant(set if self.kind is set else self.kind.keys)}({self.variable})"
 
-    def _path(self, key: Any) -> str:
+    def path_of(self, key: Any) -> str:
         owner, _, last = self.place.path.rpartition(".")
         if type(key) is str and (self.are_attributes or last in ("_parameters", "_buffers", "_modules")):
             return f"{self.place.path if self.are_attributes else owner}.{key}".removeprefix(".")

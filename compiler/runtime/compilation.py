@@ -75,6 +75,11 @@ class Compilation:
         codes = [code for device, (_, code) in self._code.items() if self._backend_of(device) is self.backend]
         return "".join(code.text(stage) for code in codes or [self.backend.generate([])])
 
+    @property
+    def host_function(self) -> host.FuncOp:
+        self._advance("host")
+        return self.function
+
     def _backend_of(self, device: str) -> Backend:
         return self._backends[device.partition(":")[0]]
 

@@ -57,7 +57,7 @@ class _Stored:
             module = Parser(pipeline.context(), function.ir).parse_module()
             module.verify()
         run = compilation.Compilation(module, self._backend, self._program.target.device).load()
-        errors = {text: kind for text, names in function.errors.items() if (kind := _first_defined(names))}
+        errors = {text: kind for text, names in function.errors.items() if (kind := first_defined(names))}
         run = completed(run, list(map(_tensor, function.constants)), function.signature.written, errors)
         return Checked(run, function.signature)
 
@@ -109,7 +109,7 @@ def names_of(kind: type) -> tuple[str, ...]:
     return tuple(f"{base.__module__}:{base.__qualname__}" for base in kind.__mro__)
 
 
-def _first_defined(names: Sequence[str]) -> type[BaseException] | None:
+def first_defined(names: Sequence[str]) -> type[BaseException] | None:
     """Loading imports nothing: a class that this process lacks gives way to its nearest base."""
     for module, _, path in (name.partition(":") for name in names):
         kind = functools.reduce(

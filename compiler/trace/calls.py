@@ -12,6 +12,7 @@ import torch
 from kcompile import ops as table
 from kcompile.dialects.types import DType, TensorType
 from kcompile.errors import Error
+from kcompile.ops.standalone import WITHOUT_LIBRARY
 from kcompile.trace import blocks, decompositions, private, schemas
 from kcompile.trace.emitter import DTYPES, Emitter, is_tensor
 from kcompile.trace.graph import Graph, Node, Value, leaves, mapped
@@ -44,6 +45,9 @@ class CallImporter:
         results: Sequence[Any] | None = None
         if not gives_numbers:
             results = table.lower(emitter.block, emitter.line, schemas.described(op), args, kwargs, types, binds)
+        if results is None and not gives_numbers and not emitter.placement.has_library:
+            described = schemas.described(op)
+            results = table.lower(emitter.block, emitter.line, described, args, kwargs, types, binds, WITHOUT_LIBRARY)
         if results is None and is_uniform and not node.binds:
             results = self._decomposed(node, [item for item in leaves((args, kwargs)) if is_tensor(item)])
         if results is None:

@@ -71,6 +71,7 @@ class Placement:
     backend: Any
     device: torch.device  # as the IR names it
     strict: bool
+    has_library: bool = True  # an export has none
 
     def name(self, device: torch.device) -> str:
         """What the IR calls a traced device."""

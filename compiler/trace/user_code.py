@@ -34,6 +34,7 @@ def _within(folder: str, names: str) -> tuple[str, ...]:
 # The most specific folder or file decides. What torch's own Python is not listed for sees only tensors and numbers.
 _FOLLOWED = (
     *_within(_COMPILER, "python/protocols.py python/torchscript.py python/script_ops.py trace/transformer.py"),
+    *_within(_COMPILER, "exports/flattening.py"),
     *_within(
         _TORCH, "nn/ optim/ distributions/ ao/ backends/ jit/_script.py jit/_trace.py fx/graph_module.py random.py"
     ),

@@ -154,36 +154,41 @@ class Frame:
         code.define(
             f"{name}.body", f"internal void @{name}.body(ptr %block, i64 %thread, i64 %threads{tensors}) {attributes}"
         )
+        define_entry(code.module, name, count, self.is_threaded, attributes)
 
-        def call_body(code: Arithmetic, thread: Value, threads: Value) -> None:
-            slots = (code.register(f"getelementptr i64, ptr %block, i64 {HEADER + number}") for number in range(count))
-            pointers = [f"ptr {code.register(f'load ptr, ptr {slot}')}" for slot in slots]
-            code.call(f"{name}.body", "void", ["ptr %block", thread, threads, *pointers])
 
-        entry = Arithmetic(code.module)
-        done: BasicBlock = entry.new_block("done")
-        if self.is_threaded:
-            member = Arithmetic(code.module)
-            numbers = (Value(member.call(query, "i32", []), DType.I32) for query in machine.OPENMP[2:])
-            call_body(member, *(member.cast(number, DType.I64) for number in numbers))
-            member.finish("ret void")
-            member.define(f"{name}.member", f"internal void @{name}.member(ptr %block) {attributes}")
-            wanted = entry.value(
-                f"load i64, ptr {entry.register(f'getelementptr i64, ptr %block, i64 {THREADS}')}", DType.I64
-            )
-            team, alone = entry.new_block("team"), entry.new_block("alone")
-            entry.branch(entry.apply("gt", wanted, 1), team, alone)
-            entry.block = team
-            entry.call(
-                "GOMP_parallel", "void", [f"ptr @{name}.member", "ptr %block", entry.cast(wanted, DType.I32), "i32 0"]
-            )
-            entry.jump(done)
-            entry.block = alone
-        call_body(entry, constant(0), constant(1))
+def define_entry(module: Module, name: str, count: int, is_threaded: bool, attributes: str) -> None:
+    """The function that runs `NAME.body`, with the block's first `count` arguments, on each thread of the team."""
+
+    def call_body(code: Arithmetic, thread: Value, threads: Value) -> None:
+        slots = (code.register(f"getelementptr i64, ptr %block, i64 {HEADER + number}") for number in range(count))
+        pointers = [f"ptr {code.register(f'load ptr, ptr {slot}')}" for slot in slots]
+        code.call(f"{name}.body", "void", ["ptr %block", thread, threads, *pointers])
+
+    entry = Arithmetic(module)
+    done: BasicBlock = entry.new_block("done")
+    if is_threaded:
+        member = Arithmetic(module)
+        numbers = (Value(member.call(query, "i32", []), DType.I32) for query in machine.OPENMP[2:4])
+        call_body(member, *(member.cast(number, DType.I64) for number in numbers))
+        member.finish("ret void")
+        member.define(f"{name}.member", f"internal void @{name}.member(ptr %block) {attributes}")
+        wanted = entry.value(
+            f"load i64, ptr {entry.register(f'getelementptr i64, ptr %block, i64 {THREADS}')}", DType.I64
+        )
+        team, alone = entry.new_block("team"), entry.new_block("alone")
+        entry.branch(entry.apply("gt", wanted, 1), team, alone)
+        entry.block = team
+        entry.call(
+            "GOMP_parallel", "void", [f"ptr @{name}.member", "ptr %block", entry.cast(wanted, DType.I32), "i32 0"]
+        )
         entry.jump(done)
-        entry.block = done
-        entry.finish(f"ret {entry.value('load i64, ptr %block', DType.I64)}")
-        entry.define(name, f"i64 @{name}(ptr %block) {attributes}")
+        entry.block = alone
+    call_body(entry, constant(0), constant(1))
+    entry.jump(done)
+    entry.block = done
+    entry.finish(f"ret {entry.value('load i64, ptr %block', DType.I64)}")
+    entry.define(name, f"i64 @{name}(ptr %block) {attributes}")
 
 
 def padded_bytes(elements: Size, dtype: DType) -> Size:

@@ -79,7 +79,7 @@ def multiply(frame: Frame, op: ProductOp, packed: str) -> None:
     for run, column, panel in _panels(frame, op, packed):
         right = (f"ptr {panel}", constant(run.packed_width)) if plan.packed else _from_column(frame, op.right, column)
         added = ("ptr null", constant(0)) if addend is None else _from_column(frame, addend, column)
-        name = _multiplier(frame.code, left.dtype, plan.lanes, run.panels)
+        name = multiplier(frame.code, left.dtype, plan.lanes, run.panels)
         frame.code.call(name, "void", [*arguments, *right, *added, *_from_column(frame, op.result, column)])
 
 
@@ -126,7 +126,7 @@ def _packer(caller: Core, dtype: DType, lanes: int, columns: int) -> str:
     return name
 
 
-def _multiplier(caller: Core, dtype: DType, lanes: int, panels: Panels) -> str:
+def multiplier(caller: Core, dtype: DType, lanes: int, panels: Panels) -> str:
     name = f"product.{dtype.value}.{panels.rows}x{panels.columns}.{lanes}"
     if name in caller.module.symbols:
         return name

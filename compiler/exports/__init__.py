@@ -1,0 +1,1 @@
+"""`export` writes a function as a folder that C can link and `load` can run. Only `writing` needs the tracer."""

@@ -1,0 +1,230 @@
+"""From a function and its arguments to what an export holds: an interface, outlines, and an object file."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from xdsl.ir import Block, SSAValue
+
+from kcompile.backends.cpu.native.objects import ExportBackend
+from kcompile.dialects import host, sizes
+from kcompile.dialects.types import type_of
+from kcompile.errors import CompileError, DeviceError, Line, message
+from kcompile.exports import header, outlines
+from kcompile.exports.arguments import Arguments
+from kcompile.exports.flattening import flattened
+from kcompile.exports.outlines import Outline
+from kcompile.host.interface import Interface, Parameter
+from kcompile.options import OptionError, Options
+from kcompile.passes import pipeline
+from kcompile.python.capture import Captured, Request, capture, name_of, positional_names
+from kcompile.python.guards import same
+from kcompile.python.history import History
+from kcompile.python.session import Why
+from kcompile.python.stand_ins import Quote
+from kcompile.python.world import Shadow
+from kcompile.runtime.loading import names_of
+from kcompile.trace import private
+from kcompile.trace.devices import Target
+from kcompile.trace.emitter import Emitter
+from kcompile.trace.executables import Executable
+from kcompile.trace.graph import Value
+from kcompile.trace.intercept import LOCK
+from kcompile.trace.overlap import span
+from kcompile.trace.symbols import Printer
+from kcompile.trees import mapped
+
+_NEEDS_PYTHON = {
+    Why.VALUE: "Python needs a number here that comes from a tensor's data",
+    Why.TEST: "the arms of this test on data differ in more than their tensors",
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    interface: Interface
+    arguments: list[list[Any]]  # the name and the outline of each
+    result: Outline
+    conditions: list[str]  # on the sizes, for people to read
+    errors: dict[str, tuple[str, ...]]  # as in a `Program`
+    code: bytes
+
+
+def exported(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    typical: Mapping[str, int],
+    is_dynamic: bool,
+    name: str,
+    backend: ExportBackend,
+) -> Exported:
+    names = positional_names(function, len(args))
+    if twice := kwargs.keys() & names:
+        raise TypeError(f"{name_of(function)} is given {twice.pop()} twice")
+    arguments = Arguments({**dict(zip(names, args, strict=True)), **kwargs}, is_dynamic)
+    for size, value in typical.items():
+        if size not in arguments.named or type(value) is not int or value < 2:
+            details = [f"The specs name {', '.join(sorted(map(str, arguments.named))) or 'no size'}."]
+            raise OptionError(
+                message(f"sizes maps names in specs to 2 or more, not {size!r} to {value!r}", None, details)
+            )
+    history, flat, values = History(), flattened(function), arguments.values
+    history.typical = {**typical, **arguments.typical}
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    vars(flat)["__signature__"] = inspect.Signature([inspect.Parameter(x, kind) for x in names if x.isidentifier()])
+    given = tuple(values[key] for key in names), {key: values[key] for key in kwargs}
+    with LOCK:
+        captured = capture(Request(name_of(function), flat, *given, history, Target(Options("cpu")), is_rehearsal=True))
+        _check_whole(captured, arguments)
+        with private.without_modes(), pipeline.compiling():
+            return _Lowering(captured, arguments, backend).run(name)
+
+
+def _refusal(what: str, line: Line | None = None, *details: str) -> CompileError:
+    return CompileError(message(f"{what}, so it cannot be exported", line, details))
+
+
+def _check_whole(captured: Captured, arguments: Arguments) -> None:
+    """An export is one program, and has no state."""
+    if captured.error is not None:
+        raise captured.error
+    if captured.site is not None:
+        region = captured.site.region
+        what = _NEEDS_PYTHON.get(region.why) or f"{region.name} runs in eager"
+        raise _refusal(what, region.line, *filter(None, [region.reason]))
+    advice = "An export keeps no state. Call `.eval()` on a module, or make the state an argument and a result."
+    for item in captured.inputs.lifted:
+        if item.real is not None and not item.real.is_cpu:
+            raise DeviceError(message(f"{item.place.path} is on {item.real.device}, and an export runs on the CPU"))
+        if item.spec is None and (item in captured.results.written or item in captured.results.copied):
+            raise _refusal(f"the function writes to {item.place.path}", None, advice)
+        if item in captured.results.copied:
+            what = f"the function overwrites {item.place.path} with values that need a gradient"
+            raise _refusal(what, None, "Export it under `torch.no_grad()`, or return the new values.")
+    own = arguments.containers()
+    for shadow in captured.inputs.world.written:
+        if isinstance(shadow, Shadow) and id(shadow.object) not in own:
+            for key in shadow.stores.keys() & shadow.reads.keys():
+                if _is_carried(shadow.reads[key], shadow.stores[key]):
+                    raise _refusal(f"the function reads {shadow.path_of(key)} and then changes it", None, advice)
+    if captured.stage is None:
+        raise _refusal("the function returns no tensor and writes to none")
+
+
+def _is_carried(before: Any, after: Any) -> bool:
+    """Whether the next call would compute something else. A cache of Python's own objects does not count."""
+    if before is after or not isinstance(after, torch.Tensor | int | float | torch.SymInt | torch.SymFloat):
+        return False
+    return isinstance(after, torch.Tensor | torch.SymInt | torch.SymFloat) or not same(before, after)
+
+
+class _Lowering:
+    def __init__(self, captured: Captured, arguments: Arguments, backend: ExportBackend) -> None:
+        assert captured.stage is not None
+        self.captured, self.arguments, self.backend = captured, arguments, backend
+        self.symbols = captured.inputs.recorder.symbols
+        placement = replace(captured.stage.placement, backend=backend, has_library=False)
+        self.executable: Executable = replace(captured.stage.forward, placement=placement)
+
+    def run(self, name: str) -> Exported:
+        arguments, captured = self.arguments, self.captured
+        imported = self.executable.imported()
+        compilation = self.executable.compiled(imported)
+        free = self.free_sizes()
+        guards, conditions = self.guards(free)
+        function = compilation.host_function
+        size_names = [self.symbols.names[symbol] for symbol in free]
+        names = header.Names(size_names)
+
+        def shape_of(value: SSAValue) -> tuple[str | None, ...]:
+            known = set(map(sizes.Symbol, size_names))
+            return tuple(sizes.spell(x) if known.issuperset(sizes.symbols([x])) else None for x in type_of(value).shape)
+
+        def parameter(value: SSAValue, path: str, words: Iterable[str], **facts: bool) -> Parameter:
+            return Parameter(names.fresh(words), path, type_of(value).dtype.torch_name, shape_of(value), **facts)
+
+        args, lifted, inputs = function.body.block.args, captured.inputs.lifted, self.executable.graph.inputs
+        given: dict[SSAValue, Any] = dict(zip(args[len(inputs) :], map(_bytes, imported.constants), strict=True))
+        by_spec = {}
+        for position, (item, value) in enumerate(zip(inputs, args, strict=False)):
+            if not isinstance(item, Value):
+                given[value] = sizes.Symbol(self.symbols.names[item.node._expr])
+            elif (spec := lifted[position].spec) is not None:
+                by_spec[id(spec)] = value, lifted[position]
+            elif value.uses:
+                given[value] = _bytes(lifted[position].real)
+        described = [
+            [key, arguments.outline(value, key, captured.inputs.world)] for key, value in arguments.values.items()
+        ]
+        if by_spec.keys() != set(map(id, arguments.specs)):
+            missed = next(item for key, (_, item) in by_spec.items() if key not in set(map(id, arguments.specs)))
+            raise _refusal(f"{missed.place.path} is a spec that is not among the arguments")
+        parameters = []
+        for leaf, path, words in (found for key, part in described for found in outlines.leaves(part, key, (key,))):
+            if "tensor" in leaf:
+                value, item = by_spec[id(arguments.specs[leaf["tensor"]])]
+                facts = {"is_read": bool(value.uses), "is_written": item in captured.results.written}
+                parameters.append(parameter(value, path, words, **facts))
+                given[value] = parameters[-1]
+        result = mapped(lambda item: item.value if type(item) is Quote else item, captured.returned[0])
+        outputs, returned = [], host.yielded(function.body)
+        assert list(map(id, captured.results.outputs)) == list(map(id, captured.returned[1]))
+        for leaf, path, words in outlines.leaves(result, "result", ("result",)):
+            if "unknown" in leaf:
+                raise _refusal(
+                    f"{path} is a {leaf['unknown']}", None, "Return dense tensors, in tuples, lists or dicts."
+                )
+            if "tensor" in leaf or "number" in leaf:
+                outputs.append(parameter(returned[len(outputs)], path, words))
+        interface = Interface(name, tuple(size_names), tuple(parameters), tuple(outputs))
+        code = self.backend.object_file(interface, function, guards, given)
+        errors = {text: names_of(kind) for text, kind in imported.errors.items()}
+        return Exported(interface, described, result, conditions, errors, code)
+
+    def free_sizes(self) -> list[Any]:
+        """The symbols of the named sizes, without those that the trace has shown to follow from others."""
+        symbols = self.symbols
+        for symbol, name in symbols.names.items():
+            if name in self.arguments.named and (value := symbols.replace(symbol)).is_number:
+                lines = (line for test, line in self.captured.guard_lines.items() if test.free_symbols == {symbol})
+                advice = f"If it is to be fixed, put the number in the spec in place of {name}."
+                what = f"the size {name} is not free: the function holds it to the {value} that it was traced with"
+                raise CompileError(message(what, next(reversed(list(lines)), None), [advice]))
+        return [symbol for symbol in symbols.names if symbol not in symbols.replacements]
+
+    def guards(self, free: list[Any]) -> tuple[host.FuncOp, list[str]]:
+        """A function that fails unless the sizes are as the trace has assumed, and its conditions as text."""
+        symbols, block, texts = self.symbols, Block(), list[str]()
+        emitter = Emitter(self.executable.recorder, self.executable.placement, block)
+        for symbol in free:
+            emitter.scalars.declare(symbol)
+        values = {symbol: symbols.replace(symbol) for symbol in symbols.replacements}
+        for original in symbols.conditions():
+            condition = original.xreplace(values)
+            if (
+                not (roots := sorted(symbols.roots(condition), key=symbols.names.__getitem__))
+                or condition is sympy.true
+            ):
+                continue
+            if (text := Printer(symbols, symbols.names.__getitem__).doprint(condition)) not in texts:
+                texts.append(text)
+                emitter.line = self.captured.guard_lines.get(original)
+                holds = emitter.condition(torch.SymBool(private.SymNode(condition, symbols, bool, None)))
+                shown = [emitter.scalars.value(symbols.wrap(symbol), int) for symbol in roots]
+                found = ", ".join(f"{symbols.names[symbol]} is {{{k}}}" for k, symbol in enumerate(roots))
+                emitter.add(host.RequireOp(holds, "value", f"the export holds only where {text}, and {found}", shown))
+        emitter.add(host.ReturnOp([]))
+        return host.FuncOp("guards", block, [], {}), texts
+
+
+def _bytes(tensor: Any) -> memoryview:
+    """From its first element to its last."""
+    with private.eagerly():
+        flat = tensor.detach().as_strided((span(tensor) if tensor.numel() else 0,), (1,)).resolve_conj().resolve_neg()
+        return memoryview(flat.view(torch.uint8).numpy())
