@@ -57,7 +57,7 @@ class Runner(ABC):
     """For each kernel: takes its tensors, then its numbers, then its symbols, and launches it."""
 
     runs_ahead: ClassVar[bool] = False
-    """Whether kernels may finish after their launcher returns. If not, the three hooks below are never called."""
+    """Whether kernels may finish after their launcher returns. If not, the four hooks below are never called."""
 
     @abstractmethod
     def allocator(self, size: int | None) -> Allocator:
@@ -65,6 +65,10 @@ class Runner(ABC):
 
     def wait(self) -> Failure:
         """What the kernels launched so far found wrong."""
+        return None
+
+    def abandon(self) -> Failure:
+        """The same, when an exception ends the call. It came first, and must not be left for the next call."""
         return None
 
     def before_library_call(self) -> Failure:

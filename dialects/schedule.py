@@ -122,6 +122,7 @@ class ResultPlan(Plan):
     wide: bool = False  # its copies are in f64
     streamed: bool = False  # it is stored past the caches, by a launch that moves `stream_from` bytes
     runs: bool = False  # a warp combines its updates of one element before it stores them
+    vectors: bool = False  # a thread's updates of neighbouring elements are one atomic
     capacity: int = 0  # the elements of its copy in shared memory
     rounds: int = 1  # how many times a block goes round its loop, to pay for the atomics that it ends with
 
@@ -159,6 +160,8 @@ class LoopPlan(Plan):
     strands: int = 1  # parts of the range from which iterations are taken in turn, so that none waits for the last
     records: int = 0  # a warp moves its threads' records of up to so many vectors in order, and shuffles them
     unrolled: bool = False
+    in_flight: int = 1  # steps that a GPU's thread makes together, so that their loads overlap
+    skewed: bool = False  # vectors begin where the row's place in a dense matrix is aligned, and the ends go singly
     each_lane: bool = False  # a fold inside a loop with lanes runs for one of them after another
     wide: bool = False  # a fold sums f32 in f64
 

@@ -3,13 +3,10 @@
 PYTHONPATH=examples python examples/gpu_counts.py [SCALE]
 """
 
-import re
-import subprocess
 import sys
-import tempfile
 import warnings
-from pathlib import Path
 
+from benchmark.sass import assemble
 from benchmark.workloads import WORKLOADS
 
 import kcompile
@@ -24,21 +21,6 @@ def count(workload, scale):
     return launches
 
 
-def assemble(ptx, arch):
-    """The most registers that a kernel uses, and the bytes that all of them spill."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernels.ptx").write_text(ptx)
-        done = subprocess.run(
-            ["ptxas", "-v", f"-arch={arch}", "kernels.ptx"], cwd=folder, capture_output=True, text=True
-        )
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    registers, spills = (
-        re.findall(pattern, done.stderr) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill stores")
-    )
-    return max(map(int, registers)), sum(map(int, spills))
-
-
 def main(scale):
     print("| Workload | Launches | kB read | kB written | Sector use | Atomics | Shared | Conflicts | Registers |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
@@ -47,7 +29,7 @@ def main(scale):
         names = ("bytes_read", "bytes_written", "global_atomics", "shared_atomics", "bank_conflicts")
         read, written, *contention = (sum(getattr(launch, name) for launch in launches) for name in names)
         compiled = kcompile.compile(workload.fn, target="cuda", arch="sm_90")
-        registers, _ = assemble(kcompile.emit(compiled, "ptx", *workload.make_args(scale)), "sm_90")
+        registers, *_ = assemble(kcompile.emit(compiled, "ptx", *workload.make_args(scale)), "sm_90")
         traffic = [f"{read // 1000:,}", f"{written // 1000:,}", f"{sector_use(launches):.0%}"]
         cells = [workload.name, len(launches), *traffic, *(f"{number:,}" for number in contention), registers]
         print("|", " | ".join(map(str, cells)), "|", flush=True)

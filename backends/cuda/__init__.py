@@ -32,21 +32,14 @@ class CudaBackend(Backend):
         return tuning.COSTS
 
     def before_buffers(self) -> Sequence[ModulePass]:
-        return [ScheduleCuda(deterministic=torch.are_deterministic_algorithms_enabled())]
+        return [ScheduleCuda(torch.are_deterministic_algorithms_enabled(), self.arch)]
 
     def schedule(self) -> Sequence[ModulePass]:
-        return [ScheduleCuda()]
-
-    def default_arch(self, kernels: Sequence[Kernel]) -> str:
-        """The device's, if there is one. Emitting PTX needs neither a device nor CuPy."""
-        device = torch.device(kernels[0].device if kernels else "cuda")
-        if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
-            return ptx.DEFAULT_ARCH
-        return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        return [ScheduleCuda(arch=self.arch)]
 
     def generate(self, kernels: Sequence[Kernel]) -> Code:
-        arch = self.default_arch(kernels) if self.arch is None else self.arch
-        return CudaCode(kernels, ptx.architecture(arch), self.connect, self.checks)
+        arch = ptx.architecture_for(kernels[0].device if kernels else "cuda", self.arch)
+        return CudaCode(kernels, arch, self.connect, self.checks)
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:

@@ -27,6 +27,11 @@ def reduced_margin(margin: Size) -> Size:
     return base // factor + constant // factor
 
 
+def skew(offset: Size, width: int) -> Size:
+    """How far it is from the offset to a multiple of the width, in a form that shows their sum to be one."""
+    return sizes.ceil_divide(offset, width) * width - offset
+
+
 def chunks(base: Size, constants: set[int], itemsize: int) -> list[range]:
     """Cuts the elements at `base + constant` into the fewest aligned accesses."""
     found: list[range] = []

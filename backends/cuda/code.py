@@ -17,12 +17,13 @@ from kcompile.backends.cuda.emit.copies import Copy, SymbolicIndices
 from kcompile.backends.cuda.emit.entry import Entry, Unit
 from kcompile.backends.cuda.emit.loops import GpuLoops
 from kcompile.backends.cuda.emit.stores import Stores
-from kcompile.backends.cuda.runner import CudaRunner, Entrance, Launchable, Sort
+from kcompile.backends.cuda.launching import Entrance
+from kcompile.backends.cuda.runner import CudaRunner, Launchable, Sort
 from kcompile.backends.llvm.emitter import Emitter
 from kcompile.dialects import loops, schedule, sizes
 from kcompile.dialects.schedule import KernelPlan, LoopPlan, ResultPlan, Store
-from kcompile.dialects.sizes import Atom, Size, Symbol
-from kcompile.dialects.types import type_of
+from kcompile.dialects.sizes import Size, Symbol
+from kcompile.dialects.types import dtype_of, type_of
 from kcompile.host.kernels import source_line
 
 
@@ -78,10 +79,15 @@ class _Module:
             entry.name,
             self.ptx,
             plan.block,
-            _evaluator([sizes.ceil_divide(*pair) for pair in steps], kernel),
-            _evaluator(_violations(kernel, plan), kernel),
-            [(pointers.index(pointer), size) for pointer, size in entry.alignments.items()],
+            len(kernel.tensors),
+            [float if dtype_of(number).is_float else int for number in kernel.numbers],
+            kernel.symbols,
+            bool(kernel.sites),
+            [sizes.ceil_divide(*pair) for pair in steps],
             tuning.RESIDENT_THREADS // plan.block * (1 if rounds > 1 else tuning.WAVES),
+            _violations(kernel, plan),
+            [(pointers.index(pointer), size) for pointer, size in entry.alignments.items()],
+            list(entry.reciprocals),
         )
 
 
@@ -92,11 +98,3 @@ def _violations(kernel: Kernel, plan: KernelPlan) -> list[Size]:
         (buffer, r.capacity) for buffer, r in zip(kernel.launch.buffers, plan.results, strict=False) if r.capacity
     ]
     return remainders + [sizes.maximum(type_of(buffer).numel - capacity, 0) for buffer, capacity in copies]
-
-
-def _evaluator(expressions: Sequence[Size], kernel: Kernel) -> Callable[[Sequence[object]], list[int]]:
-    """Computes the expressions from the arguments of a launch."""
-    first = len(kernel.tensors) + len(kernel.numbers)
-    names: dict[Atom, str] = {symbol: f"given[{first + position}]" for position, symbol in enumerate(kernel.symbols)}
-    spelled = ", ".join(sizes.spell(size, names.__getitem__) for size in expressions)
-    return eval(f"lambda given: [{spelled}]", {**sizes.FUNCTIONS})

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 import torch
 
+from kcompile.backend import Allocator
+
 # Every parameter of a kernel has 8 bytes, since nothing below this layer checks their sizes.
 Argument: TypeAlias = torch.Tensor | int | float
-Launcher: TypeAlias = Callable[[int, int, Sequence[Argument]], None]  # blocks, threads in each, arguments
+Launcher: TypeAlias = Callable[..., None]  # takes the number of blocks, and then the arguments
 
 
 class DriverError(Exception):
@@ -21,13 +23,15 @@ class DriverError(Exception):
 
 
 class Driver(Protocol):
+    takes_addresses: bool  # whether a launcher is given each tensor's address in its place
+
     def multiprocessors(self, device: torch.device) -> int: ...
 
-    def load(self, ptx: str, name: str, device: torch.device) -> Launcher:
-        """Loads a kernel. The result launches it on that device, in torch's current stream."""
+    def load(self, ptx: str, name: str, device: torch.device, threads: int, layout: str) -> Launcher:
+        """Loads a kernel whose parameters `struct` spells so. It runs in torch's current stream of the device."""
 
-    def fresh(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Is told of each allocation that kernels have yet to fill, and returns it."""
+    def allocator(self, device: torch.device) -> Allocator:
+        """What makes the tensors that kernels will fill."""
 
     def mailbox(self, words: int) -> torch.Tensor:
         """Zeroed int64 memory that kernels can write and the host can read without waiting for them."""
@@ -38,5 +42,5 @@ class Driver(Protocol):
     def take_error(self) -> int:
         """Clears and returns the status that this thread's launches through torch's CUDA runtime have left."""
 
-    def capturing(self) -> bool:
-        """Whether the current stream is recording a CUDA graph."""
+    def capturing(self, device: torch.device) -> bool:
+        """Whether the device's current stream is recording a CUDA graph."""

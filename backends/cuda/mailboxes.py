@@ -8,8 +8,9 @@ need. With deferred checks a device has one mailbox; otherwise each Python threa
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -22,7 +23,6 @@ _sites: list[Site] = []
 _numbers: dict[tuple[Site, ...], int] = {}
 _lock = threading.Lock()
 
-_own = threading.local()
 deferred: dict[tuple[Driver, torch.device], Mailbox] = {}
 
 
@@ -41,7 +41,9 @@ class Mailbox:
         with torch.inference_mode(False):
             self.claim = torch.zeros(1, dtype=torch.int32, device=device)
             self.record = driver.mailbox(3)
-        self.words = self.record.numpy()
+        self.words = self.record.numpy().data
+        self.tensors = self.claim, self.record
+        self.addresses = self.claim.data_ptr(), self.record.data_ptr()
         driver.wait(device)  # kernels in other streams must find the claim cleared too
 
     def take(self) -> Error | None:
@@ -57,6 +59,17 @@ class Mailbox:
         return _sites[site - 1](first, second)
 
 
-def find(driver: Driver, device: torch.device, is_deferred: bool) -> Mailbox:
-    known = deferred if is_deferred else vars(_own).setdefault("mailboxes", {})
-    return known.get((driver, device)) or known.setdefault((driver, device), Mailbox(driver, device))
+@functools.cache
+def finder(driver: Driver, device: torch.device, is_deferred: bool) -> Callable[[], Mailbox]:
+    """What gives the calling thread's mailbox, and makes it when it is first needed."""
+    own = threading.local()
+
+    def find() -> Mailbox:
+        try:
+            return own.mailbox
+        except AttributeError:
+            known = deferred if is_deferred else {}
+            own.mailbox = known.get((driver, device)) or known.setdefault((driver, device), Mailbox(driver, device))
+            return own.mailbox
+
+    return find

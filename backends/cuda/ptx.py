@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import torch
 
 from kcompile.errors import BackendUnavailable, CompileError, message
 from kcompile.runtime import cache
@@ -39,6 +40,7 @@ _SAFE_INTRINSIC = re.compile(
     r"|[su](?:add|sub|mul)\.with\.overflow|[su](?:add|sub)\.sat|lifetime\.(?:start|end))\.|assume$|nvvm\.)"
 )
 _SYMBOL = re.compile(r'^(define|declare)\b[^@\n]*@"?([^"(\n]*)"?\(', re.M)
+_VECTOR_ATOMIC = re.compile(r'asm sideeffect "red\.\S*\.v\d')  # these came with PTX 8.1 too
 _UNSAFE_INSTRUCTION = re.compile(r"^\s*%\S+ = (frem|atomicrmw \w+ ptr[^,]*, <|[su](?:div|rem) i128)", re.M)
 
 
@@ -52,6 +54,17 @@ def architecture(requested: str) -> str:
             message(f"cannot compile for the architecture {requested!r}", None, [f"Choose from {choices}."])
         )
     return f"sm_{max(known)}"
+
+
+def architecture_for(device: str, requested: str | None) -> str:
+    """Unless one is requested, the device's, if there is one. Emitting PTX needs neither a device nor CuPy."""
+    if (
+        requested is None
+        and torch.cuda.is_available()
+        and (torch.device(device).index or 0) < torch.cuda.device_count()
+    ):
+        requested = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    return architecture(DEFAULT_ARCH if requested is None else requested)
 
 
 def entry_name(text: str) -> str:
@@ -98,7 +111,7 @@ def _features(text: str, arch: str) -> str:
         what = f"a kernel would have {count} tensors and sizes, and one on a GPU can have {_MOST_PARAMETERS}"
         raise CompileError(message(what, None, ["Stack the tensors outside the function."]))
     is_older = ARCHITECTURES[int(architecture(arch).removeprefix("sm_"))] < (12, 1)
-    return "+ptx81" if count > _FEW_PARAMETERS and is_older else ""
+    return "+ptx81" if is_older and (count > _FEW_PARAMETERS or _VECTOR_ATOMIC.search(text)) else ""
 
 
 def _compile(text: str, arch: str, libdevice: Path | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,28 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from kcompile.backend import Allocator, Failure, Runner
-from kcompile.backends.cuda import mailboxes, statuses
-from kcompile.backends.cuda.driver import Driver, DriverError, Launcher
+from kcompile.backends.cuda import launching, mailboxes, statuses
+from kcompile.backends.cuda.driver import Argument, Driver, DriverError
+from kcompile.backends.cuda.launching import Entrance
+from kcompile.dialects import sizes
 from kcompile.errors import LaunchError, Line, message
 from kcompile.failures import Site
 
 _EARLIER = "It was left by earlier work on the GPU, which may not be kcompile's."
-
-
-class Entrance(NamedTuple):
-    """One compiled form of a kernel. The functions take the arguments of a launch."""
-
-    name: str
-    ptx: Callable[[], str]
-    threads: int
-    blocks: Callable[[Sequence[object]], list[int]]  # it can use the greatest of these
-    violations: Callable[[Sequence[object]], list[int]]  # it is right only if all these are 0
-    alignments: list[tuple[int, int]]  # and if each of these arguments is aligned to so many bytes
-    blocks_on_a_multiprocessor: int
-
-    def suits(self, arguments: Sequence[Any]) -> bool:
-        misaligned = any(arguments[position].data_ptr() % size for position, size in self.alignments)
-        return not misaligned and not any(self.violations(arguments))
 
 
 class Launchable(NamedTuple):
@@ -50,16 +37,27 @@ class CudaRunner(Runner):
 
     def __init__(self, driver: Driver, device: torch.device, checks: str, kernels: Sequence[Launchable | Sort]) -> None:
         self.queue = queue = _Queue(driver, device, checks)
-        self.launchers = [queue.sort if isinstance(kernel, Sort) else _Kernel(queue, kernel) for kernel in kernels]
+        self.launchers = [
+            queue.sort if isinstance(each, Sort) else _launcher(queue, each, each.fast) for each in kernels
+        ]
         if checks == "deferred" and self.launchers:
             self.launchers[0] = functools.partial(queue.after_earlier_calls, self.launchers[0])
 
     def allocator(self, size: int | None) -> Allocator:
-        fresh, device = self.queue.driver.fresh, self.queue.device
-        return lambda shape, strides, dtype: fresh(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        return self.queue.driver.allocator(self.queue.device)
 
     def wait(self) -> Failure:
         return self.queue.wait("a kernel of this call", None) if self.queue.checks == "call" else None
+
+    def abandon(self) -> Failure:
+        queue = self.queue
+        if queue.checks != "call":
+            return None
+        with contextlib.suppress(DriverError):  # the error that is on its way says more
+            if not queue.driver.capturing(queue.device):
+                queue.driver.wait(queue.device)
+                return queue.mailbox().take()
+        return None
 
     def before_library_call(self) -> Failure:
         return self.queue.left_behind()
@@ -74,12 +72,10 @@ class _Queue:
     def __init__(self, driver: Driver, device: torch.device, checks: str) -> None:
         self.driver, self.device, self.checks = driver, device, checks
         self.multiprocessors = driver.multiprocessors(device)
-
-    def mailbox(self) -> mailboxes.Mailbox:
-        return mailboxes.find(self.driver, self.device, self.checks == "deferred")
+        self.mailbox = mailboxes.finder(driver, device, checks == "deferred")
 
     def wait(self, what: str, line: Line | None) -> Failure:
-        if self.driver.capturing():
+        if self.driver.capturing(self.device):
             remedy = 'Compile it with checks="deferred", and call kcompile.check() after a replay.'
             return LaunchError(
                 message(f'checks="{self.checks}" cannot wait while a CUDA graph is captured', line, [remedy])
@@ -93,7 +89,7 @@ class _Queue:
     def after_earlier_calls(self, launcher: Callable[..., Failure], *arguments: object) -> Failure:
         """With deferred checks, a call begins by raising what earlier ones are known to have found."""
         mailbox = mailboxes.deferred.get((self.driver, self.device))
-        failure = mailbox.take() if mailbox and mailbox.words[0] and not self.driver.capturing() else None
+        failure = mailbox.take() if mailbox and mailbox.words[0] and not self.driver.capturing(self.device) else None
         return failure or launcher(*arguments)
 
     def left_behind(self) -> Failure:
@@ -103,7 +99,7 @@ class _Queue:
     def unreported(self) -> Failure:
         """A plain RuntimeError, to which the check in the host program adds the op and its line."""
         status = self.driver.take_error()
-        if not status and self.checks == "sync" and not self.driver.capturing():
+        if not status and self.checks == "sync" and not self.driver.capturing(self.device):
             try:
                 self.driver.wait(self.device)
             except DriverError as error:
@@ -126,33 +122,31 @@ class _Queue:
         return self.unreported()
 
 
-class _Kernel:
-    def __init__(self, queue: _Queue, kernel: Launchable) -> None:
-        self.queue, self.kernel = queue, kernel
-        self.general = functools.cache(kernel.general)
-        self.first_site = mailboxes.number(kernel.sites)
-        self.loaded: dict[bool, Launcher] = {}
+def _launcher(queue: _Queue, kernel: Launchable, entrance: Entrance) -> Callable[..., Failure]:
+    driver = queue.driver
+    namespace: dict[str, Any] = {**sizes.FUNCTIONS, "reciprocal": launching.reciprocal, "DriverError": DriverError}
+    name, ptx, threads, layout = entrance.name, entrance.ptx, entrance.threads, entrance.layout
 
-    def __call__(self, *arguments: Any) -> Failure:
-        queue, kernel = self.queue, self.kernel
-        is_fast = kernel.fast.suits(arguments)
-        entrance = kernel.fast if is_fast else self.general()
-        blocks = min(max([1, *entrance.blocks(arguments)]), queue.multiprocessors * entrance.blocks_on_a_multiprocessor)
-        packed = [int(value) if isinstance(value, bool) else value for value in arguments]
-        step = "load"
-        try:
-            if is_fast not in self.loaded:
-                self.loaded[is_fast] = queue.driver.load(entrance.ptx(), entrance.name, queue.device)
-            step = "launch"
-            if kernel.sites:
-                mailbox = queue.mailbox()
-                packed += [mailbox.claim, mailbox.record, self.first_site]
-            self.loaded[is_fast](blocks, entrance.threads, packed)
-        except DriverError as error:
-            details = [_EARLIER] if error.status in statuses.STICKY else []
-            if step == "launch":
-                details.insert(0, f"The grid has {blocks} blocks of {entrance.threads} threads.")
-            if queue.checks == "call":
-                queue.wait("an earlier kernel", None)  # so that what this call found is not raised by the next
-            return statuses.launch_error(f"cannot {step} kernel {kernel.name}", error.status, kernel.line, *details)
-        return queue.wait(f"kernel {kernel.name}", kernel.line) if queue.checks == "sync" else None
+    def load_and_run(blocks: int, *arguments: Argument) -> None:
+        namespace["run"] = driver.load(ptx(), name, queue.device, threads, layout)
+        namespace["run"](blocks, *arguments)
+
+    def failed(error: DriverError, blocks: int) -> Failure:
+        step = "load" if namespace["run"] is load_and_run else "launch"
+        details = [f"The grid has {blocks} blocks of {threads} threads."] if step == "launch" else []
+        details += [_EARLIER] if error.status in statuses.STICKY else []
+        return statuses.launch_error(f"cannot {step} kernel {kernel.name}", error.status, kernel.line, *details)
+
+    namespace |= {
+        "general": functools.cache(lambda: _launcher(queue, kernel, kernel.general())),
+        "mailbox": queue.mailbox,
+        "first_site": mailboxes.number(kernel.sites),
+        "run": load_and_run,
+        "failed": failed,
+        "finish": functools.partial(queue.wait, f"kernel {kernel.name}", kernel.line)
+        if queue.checks == "sync"
+        else None,
+    }
+    text = launching.source(entrance, queue.multiprocessors, driver.takes_addresses)
+    exec(compile(text, f"<kcompile launcher of {kernel.name}>", "exec"), namespace)
+    return namespace.pop("launch")

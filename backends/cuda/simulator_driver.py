@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from kcompile.backend import Allocator
 from kcompile.backends.cuda.driver import Argument, Launcher
 from kcompile.backends.simulator import instructions, machine, memory
 from kcompile.backends.simulator.counters import Counters
@@ -21,6 +22,8 @@ _load = functools.lru_cache(256)(instructions.load)
 class SimulatorDriver:
     """A small GPU whose memory is the host's, and whose launches finish before they return."""
 
+    takes_addresses = False
+
     def __init__(self) -> None:
         self.seed = 0  # decides the order of atomics
         self.counted: list[Counters] | None = None
@@ -30,13 +33,13 @@ class SimulatorDriver:
         """Few, so that inputs of a test's size make blocks go round their loops."""
         return 4
 
-    def load(self, ptx: str, name: str, device: torch.device) -> Launcher:
+    def load(self, ptx: str, name: str, device: torch.device, threads: int, layout: str) -> Launcher:
         try:
-            return functools.partial(self.launch, _load(ptx)[name])
+            return functools.partial(self.launch, _load(ptx)[name], threads)
         except InvalidPtx as error:
             raise LaunchError(message(f"cannot load kernel {name}", None, [str(error)])) from None
 
-    def launch(self, kernel: instructions.Kernel, blocks: int, threads: int, arguments: Sequence[Argument]) -> None:
+    def launch(self, kernel: instructions.Kernel, threads: int, blocks: int, *arguments: Argument) -> None:
         counters = None
         if self.counted is not None:
             counters = Counters(kernel.name, blocks, threads)
@@ -47,9 +50,13 @@ class SimulatorDriver:
         except SanitizerError as error:
             raise LaunchError(message(error.what, error.line and Line(*error.line), error.details)) from None
 
-    def fresh(self, tensor: torch.Tensor) -> torch.Tensor:
-        memory.mark_uninitialised(tensor)
-        return tensor
+    def allocator(self, device: torch.device) -> Allocator:
+        def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            memory.mark_uninitialised(tensor)
+            return tensor
+
+        return allocate
 
     def mailbox(self, words: int) -> torch.Tensor:
         return torch.zeros(words, dtype=torch.int64, device="cpu")
@@ -60,7 +67,7 @@ class SimulatorDriver:
     def take_error(self) -> int:
         return 0
 
-    def capturing(self) -> bool:
+    def capturing(self, device: torch.device) -> bool:
         return False
 
     @contextlib.contextmanager

@@ -11,6 +11,9 @@ LARGEST_TEAM = 512  # That leaves each thread 128 registers.
 STEPS = 4  # Vectors for each member of a team: enough to keep loads in flight, few enough to keep a row in registers.
 LONG = 32  # Steps of one thread, beyond which more threads are worth another kernel.
 TINY = 4  # A loop this short is written out.
+SHORT_STEP = 32  # Ops in the step of a fold. Several of a longer one in flight would use up a thread's registers.
+SMALL_BESIDE = 8  # A tensor this many times smaller than the others stays in the first-level cache.
+SKEWED_VECTORS = 8  # In a shorter row, the two ends would cost more than the vectors between them save.
 KEPT_CELLS = 64  # Of a thread's registers, for rows that a later loop needs again.
 MOST_RECORD_VECTORS = 4  # The shuffles that coalesce a short record grow with the square of this.
 WORK_OF_A_BLOCK = 4096  # Every block computes what stands outside the loops, which may take each thread 16 steps.
@@ -19,6 +22,8 @@ RAGGED_CHUNK = 128  # A row costs two chunks, and a step for each further one: l
 FEW_ENTRIES = 1 << 14  # With fewer, no hub is long enough to pay for a second kernel.
 SHARED_BYTES = 32 << 10  # Of the 48 KiB that a block may have without asking.
 UPDATES_PER_ELEMENT = 256  # Each block clears and flushes a whole copy, which pays only if many more go into it.
+COPIES = 64  # Of a crowded destination in global memory: about one for each slice of the second-level cache,
+SPREAD_ELEMENTS = 1 << 17  # and at most a megabyte in all, which takes less time to fill than a launch does.
 ROUNDS = 4  # Steps that a thread makes for each atomic that its block ends with.
 
 # An H100 has two halves of 25 MB in its second level, and one tensor may take a third of a half. The costs of bytes,

@@ -69,7 +69,7 @@ class _MemoryInstruction:
 
     def require_written(self, frame: Frame, window: Window, chosen: Array | slice, offsets: Array) -> None:
         buffer = window.buffer
-        if buffer.written is None or (self.atomic and window.element < self.width):
+        if buffer.written is None or (self.atomic and window.element < self.dtype.itemsize):
             return
         index = offsets // self.width
         written = self.rows(buffer.written).take(index, axis=0).view(bool)
@@ -201,8 +201,12 @@ def _atomic(decoder: Decoder) -> Step:
     if not operation:
         raise decoder.unknown()
     target, address, *sources = decoder.operands if decoder.name == "atom" else (Symbol("_"), *decoder.operands)
-    site = _MemoryInstruction(decoder, address, Kind.ATOMIC_WRITE)
-    write, readers = decoder.writer(target, type_), [decoder.reader(operand, type_) for operand in sources]
+    count = int(decoder.take("v2", "v4", "v8")[1:] or 1) if decoder.name == "red" else 1
+    site = _MemoryInstruction(decoder, address, Kind.ATOMIC_WRITE, count)
+    if any(len(parts(operand)) != count for operand in sources) or (count > 1 and site.space != "global"):
+        raise decoder.unknown()
+    write = decoder.writer(target, type_)
+    readers = [[decoder.reader(part, type_) for part in parts(operand)] for operand in sources]
     update = floats.in_format(_UPDATES[operation], type_) if type_ in floats.FORMATS else _UPDATES.get(operation)
     blind = isinstance(update, np.ufunc) and not (isinstance(target, Register) and target.name in decoder.used)
 
@@ -211,9 +215,10 @@ def _atomic(decoder: Decoder) -> Step:
         for window, chosen, offsets in site.resolve(frame):
             site.require_written(frame, window, chosen, offsets)
             order = frame.wave.arrival(len(offsets))
-            memory, index = window.buffer.data.view(site.dtype), offsets[order] // site.width
-            operands = [frame.spread(read(frame))[chosen][order] for read in readers]
-            positions, before = np.arange(len(found))[chosen][order], memory[index]
+            memory = window.buffer.data.view(site.dtype)
+            index = np.concatenate([offsets[order] // site.dtype.itemsize + k for k in range(count)])
+            operands = [np.concatenate([frame.spread(r(frame))[chosen][order] for r in vector]) for vector in readers]
+            positions, before = np.tile(np.arange(len(found))[chosen][order], count), memory[index]
             if update is None:
                 found[positions] = _compare_and_swap(memory, index, *operands)
             elif blind and isinstance(update, np.ufunc):
@@ -222,7 +227,7 @@ def _atomic(decoder: Decoder) -> Step:
                 found[positions] = _in_turn(memory, index, operands[0], update)
             if type_ == "f32" and window.space == "global":  # the hardware's adder there has no subnormals
                 memory[index] = floats.flush(memory[index])
-            if window.element < site.width and window.space == "global" and site.dtype.kind != "f":
+            if window.element < site.width and window.space == "global" and type_ not in floats.FORMATS:
                 _require_neighbours_kept(site, window, offsets[order], before, memory[index])
         write(frame, found)
 

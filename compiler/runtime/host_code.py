@@ -45,7 +45,13 @@ def write(
             # The graph holds autocast's casts already, and gradients are taken outside.
             stack.enter_context(writer.indented("with below_autograd(), without_autocast():"))
         writer.bind_from_types(block.args)
-        writer.block(block)
+        with writer.indented("try:") if running_ahead else contextlib.nullcontext():
+            writer.block(block)
+        if running_ahead:
+            with writer.indented("except BaseException:"):
+                for hook in writer.hooks("abandon"):
+                    writer.line(f"if failure := {hook}: raise failure")
+                writer.line("raise")
     return compile("\n".join(writer.lines), "<kcompile host program>", "exec"), writer.recipes
 
 

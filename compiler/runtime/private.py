@@ -18,6 +18,9 @@ backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 set_grad_enabled = _C._set_grad_enabled
 bump_versions = _C._increment_version
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
+empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
+current_gpu: Any = getattr(_C, "_cuda_getDevice", None)  # a torch without CUDA has neither this nor the next
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 EXTENSION_FILE: str = _C.__file__  # the libraries that torch has loaded can be found through it
 
 

@@ -10,7 +10,7 @@ from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.emit import atomics
 from kcompile.backends.cuda.emit.copies import Copy, SymbolicIndices
 from kcompile.backends.cuda.emit.stores import Batch, Stores
-from kcompile.backends.llvm.function import BITS, TRUE, Value, spell_type, stored
+from kcompile.backends.llvm.function import BITS, TRUE, Value, constant, spell_type, stored
 from kcompile.dialects import loops, procedures, scalars, schedule
 from kcompile.dialects.schedule import LoopPlan, Sharing
 from kcompile.dialects.sizes import Size
@@ -54,7 +54,7 @@ class GpuMemory:
         other: Operation | None = op
         while other is not None and not other.regions:
             if isinstance(other, scalars.ReadOp) and other.operands[0] is tensor and known >= {*other.operands[1:]}:
-                for copy in copies if other.result not in known else ():
+                for copy in self.at_an_edge(other, copies) if other.result not in known else ():
                     base, distance = alignment.split_constant(self.indices.at(other, other.offset, copy))
                     wanted.setdefault((base, self.indices.mask(other, copy)), []).append((distance, copy, other.result))
             other = other.next_op
@@ -62,6 +62,33 @@ class GpuMemory:
             loaded = self.load(tensor, base, {distance for distance, _, _ in readers}, mask, copies[0])
             for distance, copy, result in readers:
                 copy.values[result] = loaded[distance]
+
+    def at_an_edge(self, op: scalars.ReadOp, copies: Sequence[Copy]) -> Sequence[Copy]:
+        """Reads neighbours whose masks differ, as a vector where they all hold. Returns the copies that are left."""
+        code, tensor = self.code, op.operands[0]
+        if op.mask is None or len(copies) == 1 or tensor in self.buffers:
+            return copies
+        bases, distances = zip(
+            *(alignment.split_constant(self.indices.at(op, op.offset, c)) for c in copies), strict=True
+        )
+        masks = dict(zip(distances, (self.indices.mask(op, copy) for copy in copies), strict=True))
+        if len(set(bases)) > 1 or len(masks) < len(copies) or len(set(masks.values())) == 1:
+            return copies
+        pointer = self.entry.pointers[tensor]
+        cells = {distance: code.variable(constant(0, pointer.dtype)) for distance in distances}
+        for chunk in self.entry.chunks(pointer, bases[0], set(distances)):
+            is_whole = code.all_of(*(masks[distance] for distance in chunk))
+            ways = [(is_whole, chunk)]
+            if len(chunk) > 1:
+                ways += [(code.all_of(code.apply("not", is_whole), masks[k]), range(k, k + 1)) for k in chunk]
+            for condition, part in ways:
+                with code.when(condition):
+                    address = code.element(pointer, self.entry.size(bases[0] + part.start))
+                    for distance, value in zip(part, code.load(address, len(part)), strict=True):
+                        code.set(cells[distance], value)
+        for distance, copy in zip(distances, copies, strict=True):
+            copy.values[op.result] = code.get(cells[distance])
+        return ()
 
     def load(self, tensor: SSAValue, base: Size, distances: set[int], mask: Value, copy: Copy) -> dict[int, Value]:
         code, pointer = self.code, self.entry.pointers[tensor]
@@ -103,7 +130,7 @@ class GpuMemory:
         loop, type, row = op.parent_op(), spell_type(dtype), (op.row.data, copy.outer)
         assert isinstance(loop, loops.LoopOp)
         plan = LoopPlan.of(loop)
-        cells = loop.extent // (copy.team.size if plan.threads is Sharing.TEAM else 1) + plan.lanes
+        cells = loop.extent // (copy.team.size if plan.threads is Sharing.TEAM else 1) + 3 * plan.lanes
         if row not in self.rows:
             self.rows[row] = self.code.allocate(f"[{cells} x {type}]", 16)
         return f"ptr {self.code.register(f'getelementptr {type}, ptr {self.rows[row]}, {self.entry.size(copy.slot)}')}"

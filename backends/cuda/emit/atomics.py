@@ -10,6 +10,16 @@ from kcompile.backends.llvm.function import BITS, Value, constant, stored
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 
+# PTX's name for each type that it adds atomically, and the constraint for a register that holds one.
+_OPERANDS = {
+    DType.I32: ("s32", "r"),
+    DType.I64: ("s64", "l"),
+    DType.F16: ("f16", "h"),
+    DType.BF16: ("bf16", "h"),
+    DType.F32: ("f32", "f"),
+    DType.F64: ("f64", "d"),
+}
+
 
 def _relaxed(address: Pointer) -> str:
     return f'syncscope("{"block" if address.space == SHARED else "device"}") monotonic'
@@ -24,6 +34,41 @@ def modify(code: Thread, instruction: str, address: Pointer, value: Value) -> Va
     return code.value(f"atomicrmw {instruction} {address}, {value} {_relaxed(address)}", value.dtype)
 
 
+def reduce(code: Thread, operation: str, address: Pointer, values: Sequence[Value]) -> None:
+    """An atomic that returns nothing, on one element or on an aligned vector. Nothing waits for it.
+
+    LLVM writes only `atom`, which ptxas leaves as a round trip in any kernel that holds a fence.
+    """
+    dtype = values[0].dtype
+    type, constraint = _OPERANDS[dtype]
+    if operation in ("umin", "umax") or (operation == "add" and not dtype.is_float):
+        operation, type = operation.removeprefix("u"), type.replace("s", "u")
+    places = ", ".join(f"${k + 1}" for k in range(len(values)))
+    type, places = (type, places) if len(values) == 1 else (f"v{len(values)}.{type}", f"{{{places}}}")
+    text = f"red.relaxed.gpu.global.{operation}.{'noftz.' * dtype.is_half}{type} [$0], {places};"
+    operands, constraints = ", ".join(map(str, (address, *values))), "l" + f",{constraint}" * len(values)
+    code.do(f'call void asm sideeffect "{text}", "{constraints}"({operands})')
+
+
+def _native(code: Thread, operation: str, address: Pointer, value: Value) -> None:
+    if address.space != SHARED:
+        reduce(code, operation, address, [value])
+    elif value.dtype.itemsize == 4:
+        modify(code, operation, address, value)
+    else:
+        assert operation == "add", "shared memory has atomics only for integers of 32 bits"
+        _add_by_halves(code, address._replace(dtype=DType.I32), value)
+
+
+def _add_by_halves(code: Thread, address: Pointer, value: Value) -> None:
+    """Whoever makes the low half overflow carries into the high one."""
+    low, high = (code.cast(half, DType.I32) for half in (value, code.binary("lshr", value, 32)))
+    carry = code.binary("icmp ult", code.apply("add", modify(code, "add", address, low), low), low)
+    high = code.apply("add", high, code.cast(carry, DType.I32))
+    with code.when(code.apply("ne", high, 0)):
+        modify(code, "add", code.element(address, i32(1)), high)
+
+
 def update(code: Thread, combiner: str, address: Pointer, value: Value) -> None:
     """`set` is a relaxed atomic store: by PTX's memory model that is no race, and one of the stores wins."""
     dtype = value.dtype
@@ -33,12 +78,10 @@ def update(code: Thread, combiner: str, address: Pointer, value: Value) -> None:
     elif dtype is DType.BOOL:
         with code.when(code.apply("ne", value, primitives.identity(combiner, dtype))):
             update(code, "set", address, value)
-    elif dtype.itemsize < 4 or combiner == "mul":
+    elif (dtype.itemsize < 4 and (dtype, combiner) != (DType.F16, "add")) or combiner == "mul":
         _by_swapping(code, combiner, address, value)
-    elif not dtype.is_float:
-        modify(code, combiner, address, value)
-    elif combiner == "add":
-        modify(code, "fadd", address, value)
+    elif combiner == "add" or not dtype.is_float:
+        _native(code, combiner, address, value)
     else:
         _float_extreme(code, combiner, address, value)
 
@@ -57,9 +100,9 @@ def _float_extreme(code: Thread, combiner: str, address: Pointer, value: Value) 
         nan = integer.limits[1] if is_max else -1
         bits = code.apply("select", code.apply("ne", value, value), nan, code.bitcast(value, integer))
         with code.when(code.apply("ge", bits, 0)):
-            modify(code, combiner, address, bits)
+            _native(code, combiner, address, bits)
         with code.when(code.apply("lt", bits, 0)):
-            modify(code, "umin" if is_max else "umax", address, bits)
+            _native(code, "umin" if is_max else "umax", address, bits)
 
 
 def _by_swapping(code: Thread, combiner: str, address: Pointer, value: Value) -> None:

@@ -28,6 +28,7 @@ class Copy(Step):
     is_shared: bool = True  # whether the whole team computes it, and not each member iterations of its own
     warp: Warp | None = None
     indices: dict[SSAValue, Size] = field(default_factory=dict)
+    row: Size = 0  # the iteration of the loop over the grid
     outer: int = 0  # which copy of the enclosing block this one belongs to
     slot: Size = 0  # how many iterations of the enclosing loop this thread has had before
 

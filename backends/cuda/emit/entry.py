@@ -2,6 +2,7 @@
 
 The parameters are those of `Kernel`: tensors, numbers, symbols. A kernel that can fail takes three more: a word that
 the first thread to fail claims, the mailbox that this thread fills in, and the number of the kernel's first site.
+Last come a multiplier and a shift for each size that the kernel divides by.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from kcompile.backend import Kernel
 from kcompile.backends.cuda import alignment, ptx
 from kcompile.backends.cuda.emit import atomics, interleaving
-from kcompile.backends.cuda.emit.intrinsics import Pointer, Thread
+from kcompile.backends.cuda.emit.intrinsics import Pointer, Thread, i32
 from kcompile.backends.cuda.emit.line_table import LineTable
 from kcompile.backends.llvm.function import Module, Value, constant, spell_type
 from kcompile.dialects import scalars, sizes
@@ -52,7 +53,7 @@ class Entry:
     def __init__(self, unit: Unit, kernel: Kernel, threads: int, multiples: Mapping[str, int] | None) -> None:
         self.unit, self.kernel, self.multiples = unit, kernel, multiples
         self.name = ptx.entry_name(kernel.name)
-        self.code = code = Thread(unit.module, self.name, threads, unit.has_libdevice)
+        self.code = code = Thread(unit.module, self.name, threads, unit.has_libdevice, self.reciprocal)
         self.subprogram = unit.lines.function(self.name)
         self.parameters: list[str] = []
         self.pointers = {
@@ -70,7 +71,9 @@ class Entry:
         self.in_place = {self.pointers[buffer] for buffer in kernel.launch.buffers if buffer in read}
         self.indices: dict[tuple[Value, Size], Var] = {}
         self.alignments: dict[Pointer, int] = {}  # in bytes, for the tensors that are accessed by vectors
+        self.reciprocals: dict[Size, tuple[Value, Value]] = {}
         if kernel.sites:
+            self.failure = [code.variable(start) for start in (i32(0), constant(0), constant(0))]
             self.claim, self.mailbox = (
                 self.pointer(DType.I32, is_written=True),
                 self.pointer(DType.I64, is_written=True),
@@ -93,6 +96,8 @@ class Entry:
 
     def finish(self) -> None:
         code = self.code
+        if self.kernel.sites:
+            self.report()
         code.finish("ret void")
         # LLVM 20 reads only the annotation, and later versions turn it into the attribute.
         self.unit.annotate(f'!{{ptr @{self.name}, !"maxntidx", i32 {code.threads}}}')
@@ -110,6 +115,16 @@ class Entry:
         if not self.multiples:
             return size
         return sizes.substitute(size, lambda atom: atom * self.factor(atom) if isinstance(atom, Symbol) else atom)
+
+    def reciprocal(self, divisor: Size) -> tuple[Value, Value]:
+        """The host works these out, since a GPU has no instruction that divides integers."""
+
+        def unscaled(symbol: Symbol) -> Size:
+            return symbol // self.factor(symbol)
+
+        if (divisor := sizes.substitute(divisor, unscaled)) not in self.reciprocals:
+            self.reciprocals[divisor] = self.number(DType.I64), self.number(DType.I64)
+        return self.reciprocals[divisor]
 
     def index(self, value: Value, extent: Size) -> Size:
         """An atom for a value that is not negative, and is below the extent wherever it is used."""
@@ -160,14 +175,24 @@ class Entry:
         """The host cannot reach a kernel that is running."""
 
     def fail_if(self, op: Operation, failed: Value, first: Value, second: Value) -> None:
-        """The thread goes on afterwards, since a trap would end CUDA for the whole process."""
-        code, reported = self.code, f"report {self.kernel.sites.index(op)} {failed} {first} {second}"
-        if reported in code.known:
+        """The thread notes its first failure and goes on, since a trap would end CUDA for the whole process.
+
+        Without a branch here, the loads on both sides of a check can be in flight together.
+        """
+        code, number = self.code, self.kernel.sites.index(op)
+        if (noted := f"note {number} {failed} {first} {second}") in code.known:
             return
-        code.known[reported] = ""
-        with code.when(code.intrinsic("expect", failed, constant(False, DType.BOOL))):
-            with code.when(code.apply("eq", atomics.modify(code, "xchg", self.claim, constant(1, DType.I32)), 0)):
-                site = code.apply("add", self.first_site, self.kernel.sites.index(op))
+        code.known[noted] = ""
+        is_first = code.all_of(failed, code.apply("eq", code.get(self.failure[0]), 0))
+        for variable, value in zip(self.failure, (i32(number + 1), first, second), strict=True):
+            code.set(variable, code.select(is_first, value, code.get(variable)))
+
+    def report(self) -> None:
+        code = self.code
+        count, first, second = map(code.get, self.failure)
+        with code.when(code.apply("ne", count, 0), is_rare=True):
+            with code.when(code.apply("eq", atomics.modify(code, "xchg", self.claim, i32(1)), 0)):
+                site = code.apply("add", self.first_site, code.cast(code.apply("sub", count, 1), DType.I64))
                 for word, value in ((1, first), (2, second)):
                     code.store(code.element(self.mailbox, constant(word)), [value])
                 code.do("fence seq_cst")  # the host may be looking, and takes the site to mean that the rest is there

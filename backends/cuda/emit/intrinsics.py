@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kcompile.backends.cuda.tuning import WARP
 from kcompile.backends.llvm.arithmetic import Arithmetic
 from kcompile.backends.llvm.function import BITS, Module, Value, constant, spell_type, stored
-from kcompile.dialects import primitives
+from kcompile.dialects import primitives, sizes
+from kcompile.dialects.sizes import Atom, Size
 from kcompile.dialects.types import DType
 
 GLOBAL, SHARED = 1, 3
@@ -40,15 +41,26 @@ def i32(value: int) -> Value:
     return constant(value, DType.I32)
 
 
+def _is_known_at_launch(size: Size) -> bool:
+    return not isinstance(size, int) and not size.free
+
+
 class Thread(Arithmetic):
     """Emits each pure instruction once where an earlier one dominates it.
 
     That is how the iterations that a thread takes together come to share whatever is the same for all of them.
     """
 
-    def __init__(self, module: Module, name: str, threads: int, has_libdevice: bool) -> None:
+    def __init__(
+        self,
+        module: Module,
+        name: str,
+        threads: int,
+        has_libdevice: bool,
+        reciprocal: Callable[[Size], tuple[Value, Value]],
+    ) -> None:
         super().__init__(module)
-        self.name, self.threads, self.has_libdevice = name, threads, has_libdevice
+        self.name, self.threads, self.has_libdevice, self.reciprocal = name, threads, has_libdevice, reciprocal
         self.known: ChainMap[str, str] = ChainMap()
         self.thread, self.block_number, self.blocks_in_grid = (
             Value(self.call(f"llvm.nvvm.read.ptx.sreg.{register}.x", "i32", []), DType.I32)
@@ -101,6 +113,21 @@ class Thread(Arithmetic):
         if mode != "wrap":
             return super().bounded(mode, value, size)
         return self.select(self.apply("lt", value, 0), self.apply("add", value, size), value)
+
+    def _atom(self, atom: Atom, leaf: Callable[[Atom], Value], dtype: DType) -> Value:
+        """Multiplies where it would divide by a size that is known at the launch; see `launching.reciprocal`."""
+        if not isinstance(atom, sizes.FloorDiv | sizes.Mod) or not _is_known_at_launch(atom.operands[1]):
+            return super()._atom(atom, leaf, dtype)
+        numerator, divisor = (self.size(operand, leaf, dtype) for operand in atom.operands)
+        multiplier, shift = self.reciprocal(atom.operands[1])
+        # Rounding down, a negative number's quotient is the complement of its complement's.
+        sign = constant(0) if sizes.non_negative(atom.operands[0]) else self.binary("ashr", numerator, 63)
+        doubled = self.binary("shl", self.binary("xor", numerator, sign), 1)
+        high = Value(self.call("llvm.nvvm.mulhi.ull", "i64", [doubled, multiplier]), DType.I64)
+        quotient = self.binary("xor", self.binary("lshr", high, shift), sign)
+        if isinstance(atom, sizes.FloorDiv):
+            return quotient
+        return self.binary("sub", numerator, self.binary("mul", quotient, self.apply("max", divisor, 1)))
 
     def _round_to_half(self, value: Value, dtype: DType) -> Value:
         format = "half" if dtype is DType.F16 else "bfloat"

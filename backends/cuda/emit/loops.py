@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from xdsl.ir import Operation, SSAValue
 
+from kcompile.backends.cuda import alignment
 from kcompile.backends.cuda.emit.copies import Copy, SymbolicIndices
 from kcompile.backends.cuda.emit.entry import Warp
 from kcompile.backends.cuda.emit.intrinsics import Team, i32
 from kcompile.backends.cuda.tuning import WARP
 from kcompile.backends.llvm.emitter import Emitter
 from kcompile.backends.llvm.function import TRUE, Value, Variable, constant
-from kcompile.dialects import loops, primitives
+from kcompile.dialects import loops, primitives, scalars
 from kcompile.dialects.schedule import LoopPlan, Sharing
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, dtype_of
@@ -56,9 +57,16 @@ class GpuLoops:
             for copy in inner if isinstance(op, loops.FoldOp) else ():
                 assert isinstance(op, loops.FoldOp)
                 for combiner, total, value in zip(combiners, totals[copy.outer], op.yielded, strict=True):
-                    code.set(total, code.combine(combiner, code.get(total), copy.values[value]))
+                    code.set(total, self.accumulate(combiner, code.get(total), value, copy))
         for copy, own in zip(copies, totals, strict=True) if combiners else ():
             copy.values.update(zip(op.results, code.reduce(team, combiners, [*map(code.get, own)]), strict=True))
+
+    def accumulate(self, combiner: str, total: Value, term: SSAValue, copy: Copy) -> Value:
+        is_product = isinstance(product := term.owner, scalars.ApplyOp) and product.function.data == "mul"
+        if combiner == "add" and is_product and total.dtype in primitives.FLOATS:
+            assert isinstance(product, scalars.ApplyOp)
+            return self.code.apply("fma", *(copy.values[factor] for factor in product.operands), total)
+        return self.code.combine(combiner, total, copy.values[term])
 
     def width(self, plan: LoopPlan) -> int:
         return plan.lanes if self.vectors else 1
@@ -94,7 +102,9 @@ class GpuLoops:
                 in_warp = code.apply("add", code.apply("sub", units, unit), self.counter(code.warp_lane, extent))
                 idle = code.apply("sub", WARP, code.cast(code.apply("min", in_warp, WARP), DType.I32))
                 warp = Warp(code.binary("lshr", i32(-1), idle), index, plan.records)
-            yield self.enter(op, [replace(copy, team=team, warp=warp) for copy in copies], index * width, width)
+            yield self.enter(
+                op, [replace(copy, team=team, warp=warp, row=index) for copy in copies], index * width, width
+            )
         if extent % width != 0:
             rest = code.apply("add", code.apply("mul", units, width), first)
             with code.when(code.apply("lt", rest, self.counter(entry.size(extent), extent))):
@@ -105,6 +115,9 @@ class GpuLoops:
     ) -> Iterator[list[Copy]]:
         """Each lane makes its own iterations, and stops when it has none left."""
         code, entry, width = self.code, self.entry, self.width(plan)
+        if plan.skewed and width > 1:
+            yield from self.skewed(op, plan, team, copies)
+            return
         extent = entry.scaled(op.extent) // width
         assert width == 1 or (start == 0 and stop % width == 0), "only a whole number of vectors can be shared out"
         rank, first, units = (
@@ -117,9 +130,43 @@ class GpuLoops:
                     position = entry.index(unit, extent) if team.size > 1 else turn
                     yield self.enter(op, copies, position * width, width, turn)
             return
-        with code.loop(code.apply("add", first, rank), units, team.size) as unit:
+        first = code.apply("add", first, rank)
+        if plan.in_flight > 1 and self.vectors:
+            rest, leap = code.variable(first), plan.in_flight * team.size
+            with code.loop(first, code.apply("sub", units, leap - team.size), leap) as unit:
+                index = entry.index(unit, extent)
+                steps = ((index + distance) * width for distance in range(0, leap, team.size))
+                yield [copy for step in steps for copy in self.enter(op, copies, step, width)]
+                code.set(rest, code.apply("add", unit, leap))
+            first = code.get(rest)
+        with code.loop(first, units, team.size) as unit:
             index = entry.index(unit, extent)
             yield self.enter(op, copies, index * width, width, index // team.size)
+
+    def skewed(self, op: loops.LoopOp, plan: LoopPlan, team: Team, copies: Sequence[Copy]) -> Iterator[list[Copy]]:
+        """Whole vectors from the row's first aligned element on, and then what is left at its two ends."""
+        code, entry, width = self.code, self.entry, plan.lanes
+        extent = entry.scaled(op.extent)
+        skew = alignment.skew(copies[0].row * extent, width)
+        rank, length, head = (self.counter(v, extent) for v in (team.rank, entry.size(extent), entry.size(skew)))
+        head = code.apply("min", head, length)
+        units, turns = code.binary("udiv", code.apply("sub", length, head), width), 0
+        if plan.unrolled and isinstance(extent, int):
+            turns, certain = -(-(extent // width) // team.size), (extent - width + 1) // width
+            for turn in range(turns):
+                unit = code.apply("add", rank, turn * team.size)
+                with code.when(TRUE if (turn + 1) * team.size <= certain else code.apply("lt", unit, units)):
+                    yield self.enter(op, copies, skew + entry.index(unit, extent // width) * width, width, turn)
+        else:
+            with code.loop(rank, units, team.size) as unit:
+                yield self.enter(op, copies, skew + entry.index(unit, extent // width) * width, width)
+        for turn, first in enumerate(range(0, 2 * width - 2, team.size), start=turns * width):
+            end = code.apply("add", rank, first)
+            position = code.select(
+                code.apply("lt", end, head), end, code.apply("add", end, code.apply("mul", units, width))
+            )
+            with code.when(code.apply("lt", position, length)):
+                yield self.enter(op, copies, entry.index(position, extent), 1, turn)
 
     def together(self, op: loops.LoopOp, team: Team, copies: Sequence[Copy], extent: Size) -> Iterator[list[Copy]]:
         """The lanes go round in step, as a scan needs, so in the last round some are idle."""

@@ -42,8 +42,7 @@ class Stores:
         self.copies: dict[int, Pointer] = {}
         for target, result in enumerate(plan.results):
             if result.store is Store.SHARED:
-                dtype = DType.F64 if result.wide else self.destinations[target].buffer.dtype
-                copy = self.copies[target] = code.shared(dtype, result.capacity)
+                copy = self.copies[target] = code.shared(self.destinations[target].buffer.dtype, result.capacity)
                 with code.loop(code.thread, self.count(target), code.threads) as position:
                     code.store(code.element(copy, position), [self.neutral(target)])
         if self.copies:
@@ -59,7 +58,7 @@ class Stores:
         code, (target, base, mask) = self.code, batch
         buffer, combiner, _ = self.destinations[target]
         memory = self.copies.get(target, buffer)
-        values = [code.cast(value, memory.dtype) for _, value in updates]
+        values = [value for _, value in updates]
         if self.plan.result(target).store in (Store.PLAIN, Store.ELECTED):
             with code.when(mask):
                 self.plain(buffer, combiner, base, dict(updates), warp if mask.known and combiner == "set" else None)
@@ -73,10 +72,20 @@ class Stores:
             key = code.apply("select", mask, self.size(base), DType.I64.limits[0])
             ends_run, values = atomics.combine_runs(code, combiner, warp.members, key, values)
             mask = code.all_of(mask, ends_run)
+        updates = [(distance, value) for (distance, _), value in zip(updates, values, strict=True)]
         with code.when(mask):
-            for (distance, _), value in zip(updates, values, strict=True):
-                address = code.element(memory, self.size(base + distance))
-                atomics.update(code, combiner, address, value)
+            if self.plan.result(target).vectors:
+                return self.add_vectors(buffer, base, updates)
+            for distance, value in updates:
+                atomics.update(code, combiner, code.element(memory, self.size(base + distance)), value)
+
+    def add_vectors(self, buffer: Pointer, base: Size, updates: Sequence[tuple[int, Value]]) -> None:
+        code, sums = self.code, dict[int, Value]()
+        for distance, value in updates:
+            sums[distance] = code.combine("add", sums[distance], value) if distance in sums else value
+        for chunk in self.entry.chunks(buffer, base, set(sums)):
+            address = code.element(buffer, self.size(base + chunk.start))
+            atomics.reduce(code, "add", address, [sums[distance] for distance in chunk])
 
     def plain(self, buffer: Pointer, combiner: str, base: Size, values: dict[int, Value], warp: Warp | None) -> None:
         code, chunks = self.code, self.entry.chunks(buffer, base, set(values))
@@ -104,9 +113,8 @@ class Stores:
             code.barrier()
         for target, copy in self.copies.items():
             destination = self.destinations[target]
-            dtype = destination.buffer.dtype
-            bits = BITS[dtype.itemsize]
+            bits = BITS[destination.buffer.dtype.itemsize]
             with code.loop(code.thread, self.count(target), code.threads) as position:
-                value = code.cast(code.load(code.element(copy, position))[0], dtype)
+                (value,) = code.load(code.element(copy, position))
                 with code.when(code.apply("ne", code.bitcast(value, bits), code.bitcast(self.neutral(target), bits))):
                     atomics.update(code, destination.combiner, code.element(destination.buffer, position), value)

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from kcompile.backends.cuda import tuning
+from kcompile.backends.cuda import ptx, tuning
 from kcompile.backends.cuda.schedule import folds, reductions, scatters, teams
 from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.backends.cuda.schedule.plans import write_planned
@@ -37,12 +37,14 @@ class ScheduleCuda(ModulePass):
 
     name = "schedule-cuda"
     deterministic: bool = False
+    arch: str | None = None  # by default, that of each kernel's device
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in outermost(op, loops.KernelOp):
             if not runs_on(kernel, "cuda") or KernelPlan.of(kernel).block:
                 continue
-            cursor = Cursor(kernel, device_of(kernel), hints_around(kernel), self.deterministic, _schedule)
+            arch = int(ptx.architecture_for(device_of(kernel), self.arch).removeprefix("sm_"))
+            cursor = Cursor(kernel, device_of(kernel), hints_around(kernel), self.deterministic, arch, _schedule)
             with at_line(line_of(kernel)):
                 if isinstance(kernel, loops.NestOp):
                     _replace(cursor, kernel)
@@ -73,6 +75,7 @@ def _check_keys(cursor: Cursor, op: loops.GroupOp) -> None:
 
 def _schedule(cursor: Cursor, nest: Nest) -> Sequence[SSAValue]:
     reductions.as_folds(cursor, nest)
+    merges = {} if cursor.deterministic else scatters.spread(cursor, nest)
     scatters.fill_starts(cursor, nest)
     elected = scatters.make_repeatable(cursor, nest) if cursor.deterministic else set()
     stores = scatters.choose_stores(cursor, nest, elected)
@@ -85,7 +88,10 @@ def _schedule(cursor: Cursor, nest: Nest) -> Sequence[SSAValue]:
     done = dict(zip(apart, cursor.emit(*apart), strict=True)) if apart else {}
     nest.results = [result for result in everything if result not in done]
     done.update(zip(nest.results, cursor.insert(write_planned(cursor, nest, stores)), strict=True))
-    return [done[result] for result in everything]
+    values = [done[result] for result in everything]
+    for position, merged in merges.items():
+        (values[position],) = cursor.emit(merged(values[position]))
+    return values
 
 
 def _scalars_to_move(nest: Nest) -> list[Result]:

@@ -21,6 +21,7 @@ class Cursor:
     device: str
     hints: Mapping[str, int]
     deterministic: bool
+    arch: int  # as in sm_90
     schedule: Callable[[Cursor, Nest], Sequence[SSAValue]]
     settled: set[Size] = field(default_factory=set)  # extents of folds over partial results, which stay whole
 

@@ -18,7 +18,7 @@ from kcompile.dialects.types import DType
 from kcompile.nests import build, transforms
 from kcompile.nests.nest import Nest, Result, Update, variables
 from kcompile.nests.rewriting import Rewrite, substitute
-from kcompile.nests.scalars import Carried, Final, Fold, Node, Scan, Var, at_line, bounds_in, raises, walk
+from kcompile.nests.scalars import Apply, Carried, Final, Fold, Node, Scan, Var, at_line, bounds_in, raises, walk
 
 
 def rewrite(nest: Nest, hook: Callable[[Node], Node | None]) -> None:
@@ -30,6 +30,19 @@ def is_tiny(variable: Var) -> bool:
     return isinstance(variable.extent, int) and 0 < variable.extent <= tuning.TINY
 
 
+def _written_out(fold: Fold) -> Node | None:
+    """A sum of products becomes a chain of fused multiply-adds."""
+    plain, term = transforms.unrolled_fold(fold), fold.value
+    is_product = isinstance(term, Apply) and term.function == "mul" and fold.dtype in primitives.FLOATS
+    if plain is None or fold.combiner != "add" or not is_product:
+        return plain
+    assert isinstance(fold.variable.extent, int)
+    total = build.constant(0.0, fold.dtype)
+    for position in range(fold.variable.extent):
+        total = build.apply("fma", *map(Rewrite({fold.variable: position}), term.operands), total)
+    return total
+
+
 def flatten(nest: Nest) -> None:
     """Writes out tiny folds, and makes one fold of directly nested ones that share a combiner."""
     joined: dict[tuple[Var, Var], Var] = {}
@@ -39,7 +52,7 @@ def flatten(nest: Nest) -> None:
         if fold.is_ragged:
             return None
         if is_tiny(outer) and not isinstance(inner, Fold):
-            return transforms.unrolled_fold(fold)
+            return _written_out(fold)
         if not isinstance(inner, Fold) or inner.is_ragged or inner.combiner != fold.combiner or inner.variable is outer:
             return None
         # What needs only the outer variable would be repeated for the inner one, or not checked if that is empty.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import starmap
 
 from xdsl.ir import Block, Operation
@@ -11,7 +12,7 @@ from kcompile.backends.cuda import tuning
 from kcompile.backends.cuda.schedule import folds, teams, traffic
 from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.backends.cuda.tuning import BLOCK, WARP
-from kcompile.dialects import loops, sizes
+from kcompile.dialects import loops, scalars, sizes
 from kcompile.dialects.schedule import KernelPlan, LoopPlan, Multiple, ResultPlan, Sharing, Store
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import Apply, Fold, Node, Read, Scan, Var
@@ -25,13 +26,15 @@ class _Group:
     team: int
     lanes: set[Var]
     widths: dict[Var, int]
+    skewed: set[Var] = field(default_factory=set)
     unrolled: set[Var] = field(default_factory=set)
 
     def cells(self, variable: Var) -> int:
         """How many iterations of a loop of constant extent each lane makes."""
         width = self.widths.get(variable, 1)
         assert isinstance(variable.extent, int)
-        return -(-variable.extent // (width * self.team)) * width
+        extent = variable.extent - variable.extent % width * (variable in self.skewed)
+        return -(-extent // (width * self.team)) * width
 
 
 def write_planned(cursor: Cursor, nest: Nest, stores: dict[Result, ResultPlan]) -> loops.NestOp:
@@ -46,7 +49,7 @@ def write_planned(cursor: Cursor, nest: Nest, stores: dict[Result, ResultPlan]) 
         layout = teams.Layout(cursor, nest, updates)
         layout.flatten()
         layouts.append(layout)
-        groups[layout.rows[0]] = group = _decide(layout, contended, multiples)
+        groups[layout.rows[0]] = group = _decide(layout, contended, stores, multiples)
         if group.team == 1:
             runs |= _with_runs(layout, contended)
     threads = max((group.team for group in groups.values() if group.team > WARP), default=BLOCK)
@@ -58,6 +61,7 @@ def write_planned(cursor: Cursor, nest: Nest, stores: dict[Result, ResultPlan]) 
     variables: dict[Operation, Var] = {}
     op = write_nest(nest, Tuning(keeps=_Keeper(list(groups.values())), written=variables.__setitem__))
     _plan(op.body.block, _outside(cursor, nest, threads, multiples), groups, variables)
+    _overlap_lookups(op)
     results = [replace(stores[result], runs=result in runs) for result in nest.results]
     results = [
         replace(r, rounds=tuning.ROUNDS + tuning.ROUNDS * r.capacity // threads) if r.capacity else r for r in results
@@ -66,18 +70,21 @@ def write_planned(cursor: Cursor, nest: Nest, stores: dict[Result, ResultPlan]) 
     return op
 
 
-def _decide(layout: teams.Layout, contended: set[Result], multiples: dict[str, int]) -> _Group:
-    """Atomics stay scalar: those of a warp are fastest side by side."""
-    scalar = {v for a in layout.accesses if a.tensor in contended for v in sizes.free(a.offset)}
+def _decide(
+    layout: teams.Layout, contended: set[Result], stores: dict[Result, ResultPlan], multiples: dict[str, int]
+) -> _Group:
+    """Where the GPU has no vector atomics they stay scalar, since those of a warp are fastest side by side."""
+    atomic = {result for result in contended if stores[result].vectors}
+    scalar = {v for a in layout.accesses if a.tensor in contended - atomic for v in sizes.free(a.offset)}
     scalar |= {node.variable for node in layout.nodes if isinstance(node, Fold) and node.is_ragged}
-    widths = {
-        variable: traffic.vector_width(
-            layout.cursor, variable, layout.nodes, layout.accesses, multiples, not layout.lanes
-        )
-        for variable in sorted(layout.lanes or layout.rows, key=lambda variable: variable.order)
-        if variable not in scalar
-    }
-    return _Group(layout.team(widths), layout.lanes, widths)
+    widths, skewed = {}, set()
+    for variable in sorted(set(layout.lanes or layout.rows) - scalar, key=lambda variable: variable.order):
+        width = partial(traffic.vector_width, layout.cursor, variable, layout.nodes, layout.accesses, multiples)
+        widths[variable] = width(not layout.lanes, atomic)
+        if layout.lanes and widths[variable] < 4 and (wider := width(True, atomic, layout.rows[0])) > widths[variable]:
+            widths[variable] = wider
+            skewed.add(variable)
+    return _Group(layout.team(widths), layout.lanes, widths, skewed)
 
 
 def _outside(cursor: Cursor, nest: Nest, threads: int, multiples: dict[str, int]) -> _Group:
@@ -136,6 +143,21 @@ def _plan(block: Block, group: _Group, groups: dict[Var, _Group], variables: dic
             _plan(op.body.block, groups[variable], groups, variables)
         elif variable in group.lanes:
             lanes = group.widths.get(variable, 1)
-            LoopPlan.amend(op, threads=Sharing.TEAM, lanes=lanes, unrolled=variable in group.unrolled)
+            LoopPlan.amend(
+                op,
+                threads=Sharing.TEAM,
+                lanes=lanes,
+                unrolled=variable in group.unrolled,
+                skewed=variable in group.skewed,
+            )
         else:
             _plan(op.body.block, group, groups, variables)
+
+
+def _overlap_lookups(nest: loops.NestOp) -> None:
+    """A step of a fold that loads an index and then what it points to would wait for memory twice."""
+    for fold in (op for op in nest.walk() if isinstance(op, loops.FoldOp)):
+        ops, plan = list(fold.body.block.ops), LoopPlan.of(fold)
+        is_short = len(ops) <= tuning.SHORT_STEP and not any(op.regions or isinstance(op, loops.ScanOp) for op in ops)
+        if is_short and not (plan.unrolled or plan.skewed) and any(isinstance(op, scalars.BoundOp) for op in ops):
+            LoopPlan.amend(fold, in_flight=tuning.STEPS)

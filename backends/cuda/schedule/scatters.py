@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from xdsl.dialects.builtin import StringAttr
@@ -9,15 +11,15 @@ from xdsl.ir import SSAValue
 
 from kcompile.backends.cuda import tuning
 from kcompile.backends.cuda.schedule.cursor import Cursor
-from kcompile.dialects import loops, sizes
+from kcompile.dialects import loops, primitives, sizes
 from kcompile.dialects.accesses import ravel, unravel
 from kcompile.dialects.schedule import KernelPlan, ResultPlan, Sort, Store
 from kcompile.dialects.sizes import Size
-from kcompile.dialects.types import DType
+from kcompile.dialects.types import DType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
 from kcompile.nests.rewriting import substitute
-from kcompile.nests.scalars import Fold, Scan, Var, at_line, raises, walk
+from kcompile.nests.scalars import Fold, Node, Scan, Var, at_line, raises, walk
 
 
 def fill_starts(cursor: Cursor, nest: Nest) -> None:
@@ -52,27 +54,83 @@ def is_contended(result: Result) -> bool:
     return len(result.updates) > 1 or not all(map(_reaches_each_once, result.updates))
 
 
+def _terms(cursor: Cursor, result: Result) -> int:
+    """About how many updates each element gets."""
+    return sum(cursor.count(update.loops) for update in result.updates) // max(cursor.estimate(result.type.numel), 4)
+
+
+def _is_crowded(cursor: Cursor, result: Result) -> bool:
+    """Whether so many updates go to so few elements that they would queue for them."""
+    size = cursor.estimate(result.type.numel) * result.type.dtype.itemsize
+    is_small = result.type.numel != 1 and 0 < size <= tuning.SHARED_BYTES and result.type.dtype.itemsize >= 4
+    return is_small and result.combiner != "set" and _terms(cursor, result) >= tuning.UPDATES_PER_ELEMENT
+
+
+def _suits_shared_memory(result: Result) -> bool:
+    """Its atomics are for integers of 32 bits. Any other spins in a loop of compare-and-swap."""
+    dtype = result.type.dtype
+    return not dtype.is_float if result.combiner == "add" else result.combiner != "mul" and dtype.itemsize == 4
+
+
+def spread(cursor: Cursor, nest: Nest) -> dict[int, Callable[[SSAValue], Result]]:
+    """Gives a crowded result that shared memory does not suit copies in global memory, whose atomics are native.
+
+    Returns, by the position of each such result, what merges its copies.
+    """
+    merges: dict[int, Callable[[SSAValue], Result]] = {}
+    for position, result in enumerate(nest.results):
+        if is_contended(result) and _is_crowded(cursor, result) and not _suits_shared_memory(result):
+            nest.results[position] = _copies_of(cursor, result)
+            merges[position] = functools.partial(_merged, result)
+    return merges
+
+
+def _copies_of(cursor: Cursor, result: Result) -> Result:
+    most = min(tuning.COPIES, sizes.power_of_two(_terms(cursor, result) / tuning.WARP))
+    count = sizes.maximum(sizes.minimum(most, tuning.SPREAD_ELEMENTS // sizes.maximum(result.type.numel, 1)), 1)
+    # Each element takes many terms, which a sum in f32 would lose.
+    dtype = DType.F64 if result.combiner == "add" else result.type.dtype
+    updates = []
+    for update in result.updates:
+        copy = update.loops[0] // tuning.WARP % count if update.loops else 0
+        updates.append(replace(update, coordinates=(copy, *update.coordinates), value=build.cast(update.value, dtype)))
+    start = -0.0 if result.combiner == "add" else primitives.identity(result.combiner, dtype)
+    return Result(cursor.temporary(dtype, (count, *result.type.shape)), updates, result.combiner, start)
+
+
+def _merged(result: Result, copies: SSAValue) -> Result:
+    def element(at: tuple[Var, ...]) -> Node:
+        assert result.init is not None
+        copy, dtype = Var(type_of(copies).shape[0]), result.type.dtype
+        part = build.read(copies, (copy, *at))
+        start = build.read(result.init, at) if isinstance(result.init, SSAValue) else build.constant(result.init, dtype)
+        total = build.apply(result.combiner, build.cast(start, part.dtype), build.fold(result.combiner, copy, part))
+        if result.combiner != "add":
+            return total
+        # A fold starts from +0.0, which would change a -0.0 that nothing was added to.
+        is_touched = build.cast(build.apply("ne", build.bitcast(part, DType.I64), DType.I64.limits[0]), DType.I32)
+        return build.select(build.fold("max", copy, is_touched) > 0, build.cast(total, dtype), start)
+
+    return tabulate(result.type, element)
+
+
 def choose_stores(cursor: Cursor, nest: Nest, elected: set[Result]) -> dict[Result, ResultPlan]:
     plans, room = {}, tuning.SHARED_BYTES
     for result in nest.results:
         numel, dtype = result.type.numel, result.type.dtype
         capacity = numel if isinstance(numel, int) else max(2 * cursor.estimate(numel), 1024)
-        # The elements of a copy in shared memory each take many terms, which a sum in f32 would lose.
-        wide = (result.combiner, dtype) == ("add", DType.F32)
-        copy_bytes = capacity * (8 if wide else dtype.itemsize)
-        updates = sum(cursor.count(update.loops) for update in result.updates)
-        is_crowded = updates >= tuning.UPDATES_PER_ELEMENT * max(cursor.estimate(numel), 4)
         if result in elected or not is_contended(result):
             plans[result] = ResultPlan(Store.ELECTED if result in elected else Store.PLAIN)
         elif result.combiner == "set":
             plans[result] = ResultPlan(Store.RACING)
         elif numel == 1 and not dtype.is_half:
             plans[result] = ResultPlan(Store.TOTAL, rounds=tuning.ROUNDS)
-        elif dtype.itemsize >= 4 and 0 < copy_bytes <= room and is_crowded:
-            plans[result] = ResultPlan(Store.SHARED, wide, capacity=capacity)
-            room -= copy_bytes
+        elif _is_crowded(cursor, result) and _suits_shared_memory(result) and capacity * dtype.itemsize <= room:
+            plans[result] = ResultPlan(Store.SHARED, capacity=capacity)
+            room -= capacity * dtype.itemsize
         else:
-            plans[result] = ResultPlan(Store.ATOMIC)
+            adds_floats = result.combiner == "add" and dtype.is_float and dtype.itemsize <= 4
+            plans[result] = ResultPlan(Store.ATOMIC, vectors=adds_floats and cursor.arch >= 90)
     return plans
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from kcompile.backends.cuda import alignment
+from kcompile.backends.cuda import alignment, tuning
 from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol
@@ -21,6 +21,7 @@ class Transfer(NamedTuple):
     offset: Size
     mask: Node
     is_store: bool
+    numel: Size
 
 
 def nodes_of(updates: Sequence[Update]) -> list[Node]:
@@ -28,16 +29,16 @@ def nodes_of(updates: Sequence[Update]) -> list[Node]:
 
 
 def accesses(nest: Nest, updates: Sequence[Update]) -> list[Transfer]:
+    reads = ((read, type_of(read.tensor)) for read in nodes_of(updates) if isinstance(read, Read))
     found = [
-        Transfer(read.tensor, read.dtype.itemsize, type_of(read.tensor).offset(read.coordinates), read.mask, False)
-        for read in nodes_of(updates)
-        if isinstance(read, Read)
+        Transfer(read.tensor, read.dtype.itemsize, type.offset(read.coordinates), read.mask, False, type.numel)
+        for read, type in reads
     ]
     for result in nest.results:
         for update in result.updates:
             if update in updates:
                 offset = result.type.offset(update.coordinates)
-                found.append(Transfer(result, result.type.dtype.itemsize, offset, update.mask, True))
+                found.append(Transfer(result, result.type.dtype.itemsize, offset, update.mask, True, result.type.numel))
     return found
 
 
@@ -67,10 +68,10 @@ def votes(cursor: Cursor, found: Sequence[Transfer]) -> Counter[Var]:
 class _Vector:
     """The iterations of a loop that one thread would take together."""
 
-    def __init__(self, variable: Var, width: int, multiples: Mapping[str, int]) -> None:
+    def __init__(self, variable: Var, width: int, multiples: Mapping[str, int], row: Var | None) -> None:
         self.variable, self.width, self.multiples = variable, width, multiples
         self.extent = self.scaled(variable.extent)
-        self.first = Var(self.extent // width) * width
+        self.first = Var(self.extent // width) * width + alignment.skew((row or 0) * self.extent, width)
 
     def scaled(self, size: Size) -> Size:
         def scale(atom: Atom) -> Size:
@@ -90,22 +91,33 @@ class _Vector:
                     return False
         return True
 
-    def suits(self, found: Sequence[Transfer]) -> bool:
-        """Whether every access is to one element, or to places that data picks, or to whole aligned vectors."""
-        groups: dict[tuple[object, Node, Size, int], set[int]] = {}
+    def suits(self, cursor: Cursor, found: Sequence[Transfer], atomic: Collection[object]) -> bool:
+        """Whether every access is to one element, or to places that data picks, or to whole aligned vectors.
+
+        Tensors that are small beside the others, such as a bias, may be read singly, since the cache serves them.
+        """
+        groups: dict[tuple[Transfer, Size], set[int]] = {}
         for access in found:
             offsets = self.across(access.offset)
             if len(set(offsets)) == 1 or not self.is_uniform(*bounds_in(access.offset)):
+                if access.tensor in atomic:
+                    return False
                 continue
-            if not self.is_uniform(access.mask):
+            is_an_edge = not access.is_store and not any(isinstance(node, Read) for node in walk(access.mask))
+            if not is_an_edge and not self.is_uniform(access.mask):
                 return False
             for base, constant in map(alignment.split_constant, offsets):
-                groups.setdefault((access.tensor, access.mask, base, access.itemsize), set()).add(constant)
-        return bool(groups) and all(
-            len(chunk) >= self.width
-            for (_, _, base, itemsize), constants in groups.items()
-            for chunk in alignment.chunks(base, constants, itemsize)
+                groups.setdefault((access._replace(offset=0), base), set()).add(constant)
+        singly = {
+            access
+            for (access, base), constants in groups.items()
+            if any(len(chunk) < self.width for chunk in alignment.chunks(base, constants, access.itemsize))
+        }
+        small, whole = (
+            sum(cursor.estimate(access.numel) * access.itemsize for access in accesses)
+            for accesses in (singly, {access for access, _ in groups} - singly)
         )
+        return whole > 0 and small * tuning.SMALL_BESIDE <= whole and not any(access.is_store for access in singly)
 
 
 def vector_width(
@@ -115,10 +127,13 @@ def vector_width(
     found: Sequence[Transfer],
     multiples: dict[str, int],
     tail: bool,
+    atomic: Collection[object] = (),
+    row: Var | None = None,
 ) -> int:
     """How many iterations a thread should take at a time. Adds to `multiples` what that assumes of size symbols.
 
-    With `tail`, the extent need not be a multiple of the width.
+    With `tail`, the extent need not be a multiple of the width. The results in `atomic` must be updated by vectors.
+    With a `row`, the vectors are skewed as that row of a dense matrix is.
     """
     found = [access for access in found if variable in sizes.free(access.offset)]
     in_order = any(isinstance(node, While | Scan) and variable in node.free for node in nodes)
@@ -128,17 +143,17 @@ def vector_width(
     moving = [access.itemsize for access in found if stride(cursor, access.offset, variable)]
     width = alignment.VECTOR_BYTES // max(moving, default=alignment.VECTOR_BYTES)
     margins = [node.size for node in nodes if isinstance(node, NonNegative)]
-    symbols = sizes.symbols([variable.extent, *(access.offset for access in found), *margins])
+    symbols = [] if row else sizes.symbols([variable.extent, *(access.offset for access in found), *margins])
 
     def works(assumed: Mapping[str, int]) -> bool:
-        vector = _Vector(variable, width, multiples | dict(assumed))
-        return (tail or alignment.common_factor(vector.extent) % width == 0) and vector.suits(found)
+        vector = _Vector(variable, width, multiples | dict(assumed), row)
+        return (tail or alignment.common_factor(vector.extent) % width == 0) and vector.suits(cursor, found, atomic)
 
     while width > 1:
         likely = {
             s.name: width for s in symbols if cursor.estimate(s) % width == 0 and multiples.get(s.name, 1) < width
         }
-        if cursor.estimate(variable.extent) >= width and works(likely):
+        if cursor.estimate(variable.extent) >= width * (tuning.SKEWED_VECTORS if row else 1) and works(likely):
             for name in list(likely):
                 if works({other: width for other in likely if other != name}):
                     del likely[name]

@@ -122,6 +122,54 @@ def test_how_often_each_mode_waits(monkeypatch, checks, waits):
     assert len(seen) == waits
 
 
+def layers(x, source, target, weight):
+    for _ in range(3):
+        x = torch.zeros_like(x).index_add(0, target, (x @ weight)[source]).relu()
+    return x
+
+
+def test_a_network_of_products_and_scatters_waits_once(monkeypatch):
+    compiled, (x, index, weight), seen = simulated(layers), inputs(), []
+    assert len(kcompile.explain(compiled, x, index, index.flip(0), weight).library_calls) == 3
+    compiled(x, index, index.flip(0), weight)
+    monkeypatch.setattr(SIMULATOR, "wait", seen.append)
+    compiled(x, index, index.flip(0), weight)
+    assert len(seen) == 1
+    with pytest.raises(kcompile.BoundsError, match="index 40 "):
+        compiled(x, index, torch.full_like(index, 40), weight)
+
+
+@torch.library.custom_op("kcompile_tests::trusting", mutates_args=())
+def trusting(index: torch.Tensor) -> torch.Tensor:
+    pytest.fail("a library saw what a failed kernel left behind")
+
+
+trusting.register_fake(torch.empty_like)
+
+
+def test_no_bad_index_reaches_a_library_that_trusts_its_operands():
+    with pytest.raises(kcompile.BoundsError, match="index 77 "):
+        simulated(lambda table, index: trusting(table[index]))(torch.arange(5), BAD)
+
+
+def test_an_argument_is_not_updated_from_a_product_of_bad_rows():
+    def step(state, x, index, weight):
+        state += x[index].relu() @ weight
+
+    (x, index, weight), state = inputs(), torch.ones(40, 64)
+    with pytest.raises(kcompile.BoundsError):
+        simulated(step)(state, x, index + 40, weight)
+    assert torch.equal(state, torch.ones(40, 64))
+
+
+def test_a_bad_index_comes_before_a_later_error_and_is_not_left_for_the_next_call(sabotage):
+    compiled, (x, index, weight) = simulated(network), inputs()
+    sabotage.fail(len(kcompile.explain(compiled, x, index, weight).kernels) - 1)
+    with pytest.raises(kcompile.BoundsError):
+        compiled(x, index + 40, weight)
+    torch.testing.assert_close(compiled(x, index, weight), network(x, index, weight))
+
+
 def test_sync_names_the_kernel_that_crashed(monkeypatch):
     compiled = simulated(gather, checks="sync")
     compiled(torch.ones(5), GOOD)
@@ -149,7 +197,7 @@ def test_a_deferred_error_is_raised_later_and_once(later):
 def test_only_deferred_checks_can_be_captured(monkeypatch):
     deferred, immediate = simulated(gather, checks="deferred"), simulated(gather)
     deferred(torch.ones(5), GOOD), immediate(torch.ones(5), GOOD)
-    monkeypatch.setattr(SIMULATOR, "capturing", lambda: True)
+    monkeypatch.setattr(SIMULATOR, "capturing", lambda device: True)
     monkeypatch.setattr(SIMULATOR, "wait", failing(900))
     assert deferred(torch.ones(5), GOOD).tolist() == [2, 2, 2]
     with pytest.raises(kcompile.LaunchError, match='(?s)CUDA graph.*checks="deferred"'):
@@ -198,7 +246,7 @@ def test_without_its_bounds_check_a_kernel_is_caught(monkeypatch):
     "fn, arguments",
     [
         (lambda x: x.sum(1), [torch.ones(1100, 1024, dtype=torch.float64)]),
-        (lambda x, index: x.new_zeros(8).index_add(0, index, x), [torch.ones(9000), torch.arange(9000) % 8]),
+        (lambda x, index: x.new_zeros(8).index_add(0, index, x), [torch.arange(9000), torch.arange(9000) % 8]),
     ],
 )
 def test_without_any_one_barrier_a_kernel_is_caught(monkeypatch, deleted, fn, arguments):

@@ -33,8 +33,8 @@ def inputs(device="cuda"):
     return torch.randn(1000, 64, device=device), torch.randint(1000, (5000,), device=device)
 
 
-def load(text):
-    return cupy_driver.connect().load(text, "k", torch.device("cuda", 0))
+def load(text, threads=32):
+    return cupy_driver.connect().load(text, "k", torch.device("cuda", 0), threads, "q")
 
 
 def test_every_device():
@@ -73,7 +73,7 @@ def test_the_status_of_bad_ptx(old, new, statuses):
 
 def test_the_status_of_too_large_a_block():
     with pytest.raises(DriverError) as caught:
-        load(ptx.from_llvm(STORE, "sm_75"))(1, 256, [torch.zeros(1, device="cuda")])
+        load(ptx.from_llvm(STORE, "sm_75"), 256)(1, torch.zeros(1, device="cuda").data_ptr())
     assert caught.value.status in (1, 701)
 
 
@@ -82,7 +82,7 @@ import sys, torch, kcompile
 from kcompile.backends.cuda import cupy_driver, ptx
 compiled, x = kcompile.compile(lambda x: x.add_(1), checks="sync"), torch.ones(4, device="cuda")
 compiled(x)
-cupy_driver.connect().load(ptx.from_llvm(sys.argv[1], "sm_75"), "k", x.device)(1, 32, [8])
+cupy_driver.connect().load(ptx.from_llvm(sys.argv[1], "sm_75"), "k", x.device, 32, "q")(1, 8)
 compiled(x)
 """
 

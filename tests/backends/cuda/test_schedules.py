@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from differential import assert_same, check, on_target
 
 import kcompile
+from kcompile.backends.cuda import launching
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
 from kcompile.backends.simulator.counters import sector_use
 from kcompile.dialects import primitives
@@ -47,6 +48,35 @@ def test_sizes_that_stop_being_multiples_of_the_vector(gpu):
     compiled = kcompile.compile(rows, target=gpu, strict=True)
     for shape in [(5, 64), (6, 128), (7, 131), (3, 2), (9, 256)]:
         assert_same(rows, compiled, torch.randn(shape), torch.randn(shape[1]), target=gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+def test_rows_that_begin_anywhere_in_a_vector(gpu, dtype):
+    def rows(x, weight):
+        return (x - x.amin(1, keepdim=True)) * weight
+
+    compiled = kcompile.compile(rows, target=gpu, strict=True)
+    for shape in [(17, 131), (18, 259), (19, 2), (20, 7), (5, 3001)]:
+        x = torch.randint(99, shape).to(dtype)
+        assert_same(rows, compiled, x, x[0] % 3, target=gpu)
+
+
+def test_the_multiplier_that_stands_for_a_division_is_exact():
+    edges = [2**k + step for k in range(63) for step in (-1, 0, 1)] + torch.randint(2**62, (50,)).tolist()
+    for divisor in filter(None, edges):
+        multiplier, shift = launching.reciprocal(divisor)
+        last = (2**63 - 1) // divisor * divisor
+        for n in (*edges, divisor - 1, divisor, last - 1, last, 2**63 - 1):
+            assert 2 * n * (multiplier % 2**64) >> 64 >> shift == n // divisor
+
+
+def test_a_negative_coordinate_is_divided_by_a_dynamic_size(gpu):
+    def rolled(x, shift):
+        return x.roll(shift, 1).flip(0).t().reshape(-1) + 1
+
+    compiled = kcompile.compile(rolled, target=gpu, dynamic=True)
+    for shape, shift in [((5, 7), 3), ((9, 64), -70), ((2, 3), 11)]:
+        assert_same(rolled, compiled, torch.randn(shape), shift, target=gpu)
 
 
 def test_more_elements_than_the_grid_has_threads(gpu):
@@ -158,20 +188,29 @@ def histogram(index, weight, bins):
 
 
 def test_a_small_destination_is_accumulated_in_shared_memory():
-    *_, launch = counted(histogram, torch.randint(19, (50_000,)), torch.rand(50_000), 19)
+    *_, launch = counted(histogram, torch.randint(19, (50_000,)), torch.randint(-(2**40), 2**40, (50_000,)), 19)
     assert launch.shared_atomics > 40_000 and launch.global_atomics <= 19 * launch.blocks
 
 
-def test_a_shared_copy_keeps_small_terms_beside_a_large_one():
+@pytest.mark.parametrize("reducer, dtype", [("sum", torch.float32), ("prod", torch.int32), ("amin", torch.int64)])
+def test_a_small_destination_is_spread_over_copies_where_shared_atomics_would_spin(gpu, reducer, dtype):
+    base, source = torch.tensor([-0.0, 1, -0.0, 5, 0]).to(dtype), (torch.randint(2, (3000,)) * 2 - 1).to(dtype)
+    arguments = base, torch.randint(1, 4, (3000,)), source
+    compiled = check(scatter(reducer), *arguments, target=gpu, tol=0)
+    assert len(kcompile.explain(compiled, *on_target(arguments, gpu)).kernels) == 3
+
+
+def test_a_crowded_sum_keeps_small_terms_beside_a_large_one():
     weight = torch.ones(1024).index_fill(0, torch.tensor(0), 2.0**24)
     sums = kcompile.compile(histogram, target="cuda-sim")(torch.arange(1024) % 2, weight, 2)
     assert sums.tolist() == [2**24 + 512, 512]
 
 
-def test_a_destination_that_outgrows_its_shared_copy(gpu):
-    compiled = kcompile.compile(histogram, target=gpu)
-    for bins in (10, 12, 5000):
-        assert_same(histogram, compiled, torch.randint(bins, (9000,)), torch.randint(9, (9000,)), bins, target=gpu)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_destination_that_outgrows_its_copies(gpu, dtype):
+    compiled, weight = kcompile.compile(histogram, target=gpu), torch.randint(9, (9000,)).to(dtype)
+    for bins in (10, 12, 5000, 140_000):
+        assert_same(histogram, compiled, torch.randint(bins, (9000,)), weight, bins, target=gpu)
 
 
 def test_a_warp_combines_runs_of_equal_indices():
@@ -185,6 +224,20 @@ def test_the_atomics_of_a_scattered_row_lie_side_by_side(width):
     x, index = torch.randn(300, width), torch.randint(300, (300,))
     *_, launch = counted(lambda x, index: torch.zeros_like(x).index_add(0, index, x), x, index)
     assert launch.global_atomics == x.numel() and sector_use([launch]) > 0.9
+
+
+@pytest.mark.parametrize(
+    "width, dtype, lanes", [(6, torch.float32, 2), (72, torch.float32, 4), (16, torch.bfloat16, 8)]
+)
+def test_vector_atomics(width, dtype, lanes):
+    def summed(x, index):
+        return x.new_zeros(3000, width).index_add(0, index, x)
+
+    x, index = torch.randint(9, (100, width)).to(dtype), torch.randint(300, (100,))
+    with SIMULATOR.counting() as launches:
+        compiled = check(summed, x, index, target="cuda-sim", arch="sm_90")
+    assert launches[-1].global_atomics == x.numel() // lanes
+    assert_same(summed, compiled, torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x), index, target="cuda-sim")
 
 
 def test_only_one_of_racing_stores_wins(gpu):

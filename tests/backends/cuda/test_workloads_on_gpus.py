@@ -1,11 +1,10 @@
 """What can be known of the workloads' speed on a GPU without one."""
 
-import shutil
-
 import pytest
 import torch
+from benchmark.sass import assemble, tool
 from benchmark.workloads import WORKLOADS
-from gpu_counts import assemble, count
+from gpu_counts import count
 
 import kcompile
 from kcompile.backends.cuda import libdevice, ptx
@@ -14,7 +13,7 @@ from kcompile.backends.simulator.counters import sector_use
 POINTWISE = {"bias_gelu", "rope", "adamw_step", "heat_stencil", "rgb_to_ycbcr"}
 REDUCTIONS = {"rmsnorm_residual", "layernorm", "masked_softmax", "cross_entropy", "kmeans_assign", "column_sums"}
 
-needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not on PATH")
+needs_ptxas = pytest.mark.skipif(not tool("ptxas"), reason="needs ptxas")
 
 
 def named(workload):
@@ -24,11 +23,12 @@ def named(workload):
 @needs_ptxas
 @pytest.mark.parametrize("workload", WORKLOADS, ids=named)
 def test_assembles_for_each_architecture_without_spills(workload):
-    text = kcompile.emit(kcompile.compile(workload.fn, target="cuda"), "llvm", *workload.make_args(1.0))
-    body = text.partition("\n\n")[2]  # all but the target lines is the same for every architecture
-    for arch in ("sm_75", "sm_80", "sm_90", "sm_120"):
-        _, spilled = assemble(ptx.from_llvm(body, arch, libdevice.find()), arch)
-        assert spilled == 0 or arch != "sm_90"
+    for arch, others in (("sm_75", ["sm_80"]), ("sm_90", ["sm_120"])):
+        text = kcompile.emit(kcompile.compile(workload.fn, target="cuda", arch=arch), "llvm", *workload.make_args(1.0))
+        body = text.partition("\n\n")[2]  # all but the target lines is the same for the others
+        for each in (arch, *others):
+            spilled = assemble(ptx.from_llvm(body, each, libdevice.find()), each).spilled
+            assert spilled == 0 or each not in ("sm_80", "sm_90")
 
 
 @needs_ptxas
