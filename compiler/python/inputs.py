@@ -21,6 +21,7 @@ from kcompile.trace import private, sparse
 from kcompile.trace.devices import Target, traced
 from kcompile.trace.graph import Constant, Graph, Meta, contiguous_strides
 from kcompile.trace.overlap import span
+from kcompile.trace.patterns import Together
 from kcompile.trace.recorder import Recorder, requires_grad
 from kcompile.trace.storages import Input
 from kcompile.trace.symbols import SYMBOLIC, Printer
@@ -287,7 +288,7 @@ class Inputs:
             guards.expect(
                 f"{at.expression} == {printer.doprint(size)}", f"the size {at.path} is no longer {self.spelled(size)}"
             )
-        patterns = self.recorder.patterns.close()
+        patterns, on_gpus = self.recorder.patterns.close(), dict[torch.device, list[Any]]()
         for item in self.lifted if graph is not None else ():
             meta, variable = item.entry.value.meta, item.place.expression
             is_read = graph.uses(item.entry.value) or item.entry.value in patterns  # type: ignore[union-attr]
@@ -297,8 +298,13 @@ class Inputs:
                 guards.expect(
                     f"{variable}.untyped_storage().nbytes() >= {needed}", f"{item.place.path} lost its memory"
                 )
-            if pattern := patterns.get(item.entry.value):
+            if (pattern := patterns.get(item.entry.value)) and pattern.device.type != "cpu":
+                on_gpus.setdefault(pattern.device, []).append((pattern, variable, item.place.path))
+            elif pattern:
                 guards.expect(f"{constant(pattern.holds_for)}({variable})", f"a zero of {item.place.path} changed")
+        for kept, variables, paths in (zip(*entries, strict=True) for entries in on_gpus.values()):
+            hold = constant(Together(kept).hold_for)
+            guards.expect(f"{hold}({', '.join(variables)})", f"a zero of {' or '.join(paths)} changed")
 
     def spelled(self, expression: Any) -> str:
         """A size or a condition, as the user would write it."""

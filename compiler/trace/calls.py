@@ -13,17 +13,13 @@ from kcompile import ops as table
 from kcompile.dialects.types import DType, TensorType
 from kcompile.errors import Error
 from kcompile.ops.standalone import WITHOUT_LIBRARY
-from kcompile.trace import blocks, decompositions, private, schemas
+from kcompile.trace import blocks, decompositions, private, schemas, transfers
 from kcompile.trace.emitter import DTYPES, Emitter, is_tensor
 from kcompile.trace.graph import Graph, Node, Value, leaves, mapped
 from kcompile.trace.intercept import tracing
 from kcompile.trace.symbols import SYMBOLIC, kind_of
 
 aten = torch.ops.aten
-
-_TRANSFERS = {aten._to_copy.default, aten.copy.default}
-_TAKE_CPU_INDICES = {aten.index, aten.index_put, aten._index_put_impl, aten._unsafe_index, aten._unsafe_index_put}
-_TAKE_CPU_SCALARS = {aten.index_put, aten.index_fill, aten.masked_fill, aten.fill, aten.floor_divide, aten.rsub}
 
 
 class CallImporter:
@@ -62,7 +58,7 @@ class CallImporter:
             name: mapped(partial(self.emitter.operand, is_size=takes_size[name]), item)
             for name, item in schemas.named(op, node.args, node.kwargs).items()
         }
-        if len(devices := _devices(named)) == 2 and "cpu" in devices and op not in _TRANSFERS and node.values:
+        if len(devices := _devices(named)) == 2 and "cpu" in devices and op not in transfers.TRANSFERS and node.values:
             named = {name: mapped(partial(self._off_the_cpu, node, name), item) for name, item in named.items()}
         return tuple(named.values())[: len(node.args)], {name: named[name] for name in node.kwargs}
 
@@ -72,12 +68,11 @@ class CallImporter:
             return item
         emitter, op, dtype = self.emitter, node.target, item.type.dtype
         device = node.values[0].meta.device
-        takes_scalar = torch.Tag.pointwise in op.tags or (op.overloadpacket in _TAKE_CPU_SCALARS and name != "self")
-        is_scalar = takes_scalar and not item.type.shape
+        is_scalar = transfers.takes_cpu_scalar(op, name) and not item.type.shape
         if is_scalar and dtype.is_computable:
             number = emitter.item(item, float if dtype.is_float else bool if dtype is DType.BOOL else int)
             return emitter.builder(emitter.placement.name(device)).full([], number, dtype).value
-        if is_scalar or (op.overloadpacket in _TAKE_CPU_INDICES and name == "indices"):
+        if is_scalar or transfers.takes_cpu_indices(op, name):
             moved = TensorType.of(dtype, item.type.shape, emitter.placement.name(device))
             return emitter.call(aten._to_copy.default, (item,), {"device": device}, [moved])[0]
         return item

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kcompile import limits
-from kcompile.trace import generators, private, schemas, strides, views
+from kcompile.trace import devices, generators, private, schemas, strides, transfers, views
 from kcompile.trace.graph import Constant, Meta, Value, leaves, mapped, same_extents
 from kcompile.trace.overlap import check_writable
 from kcompile.trace.recorder import PLAIN_TYPES, Recorder, active
@@ -169,10 +169,10 @@ class Dispatch(private.TorchDispatchMode):
 
     def _on_one_device(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Mixed devices are for the verifier to judge, so that there is one rule and one message."""
-        devices = [item.device for item in leaves(args) if isinstance(item, Tensor)]
-        if len(set(devices)) < 2 or op is aten.copy.default:
+        places = [item.device for item in leaves(args) if isinstance(item, Tensor)]
+        if len(set(places)) < 2 or op is aten.copy.default:
             return args
-        device = next((device for device in devices if device.type != "cpu"), devices[0])
+        device = next((device for device in places if device.type != "cpu"), places[0])
 
         def moved(item: Any) -> Any:
             if isinstance(item, Tensor) and item.device != device:
@@ -202,7 +202,10 @@ class Dispatch(private.TorchDispatchMode):
             fill = args[-1] if _FILLS[op.overloadpacket] is None else _FILLS[op.overloadpacket]
             op, args, kwargs = _full(metas[0], fill)
         produced = symbols_in(leaves([meta.shape if isinstance(meta, Meta) else meta for meta in metas]))
-        node = self.recorder.emit(op, *self._operands(args, kwargs), metas, fresh & produced)
+        args, kwargs = self._operands(args, kwargs)
+        if metas and isinstance(first := metas[0], Meta) and devices.shown(first.device).type == "cuda":
+            args, kwargs = transfers.with_literals_on(first.device, self.recorder, op, args, kwargs)
+        node = self.recorder.emit(op, args, kwargs, metas, fresh & produced)
         if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
             self.recorder.scope.effects.append(node)
         values = iter(node.results)
@@ -235,7 +238,7 @@ class Dispatch(private.TorchDispatchMode):
             number = kept.item() if kept.numel() == 1 and not kept.is_meta else None
         meta = Meta.of(real)
         tensor = aten.lift_fresh.default(real) if number is not None else self.recorder.fake(meta)
-        target, args, kwargs = (Constant(kept), (), {}) if number is None else _full(meta, number)
+        target, args, kwargs = (Constant(kept, is_literal=True), (), {}) if number is None else _full(meta, number)
         value = self.recorder.emit(target, args, kwargs, [meta]).results[0]
         self.recorder.patterns.offer(value, kept)
         self.recorder.own(tensor, value)

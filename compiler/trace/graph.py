@@ -292,6 +292,7 @@ class Constant:
     """A real tensor that the program holds."""
 
     tensor: torch.Tensor
+    is_literal: bool = False  # nothing outside the program can change it
 
 
 @dataclass(frozen=True, eq=False)

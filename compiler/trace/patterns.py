@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Pattern:
         self.places: np.ndarray = (~self._is_zero).nonzero().T.cpu().numpy()
         """The coordinates of the non-zeros, with a row for each dimension."""
         self.digest = hashlib.sha256(self.places.tobytes()).digest()
-        self.is_relied_on = False
+        self.device, self.is_relied_on = tensor.device, False
 
     def holds_for(self, tensor: Tensor) -> bool:
         """Whether a tensor of the same sizes and strides has no other non-zeros. Most often its bytes are the same."""
@@ -39,6 +39,18 @@ class Pattern:
                 return True
         with private.on_real_tensors():
             return not ((tensor != 0) & self._is_zero).any()
+
+
+class Together:
+    """Guards several patterns at once, since each answer from a GPU is a wait for it."""
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        with private.eagerly():
+            self._is_zero = torch.cat([pattern._is_zero.flatten() for pattern in patterns])
+
+    def hold_for(self, *tensors: Tensor) -> bool:
+        with private.on_real_tensors():
+            return not torch.cat([tensor.flatten() for tensor in tensors]).logical_and(self._is_zero).any()
 
 
 class Patterns:

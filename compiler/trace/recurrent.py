@@ -168,6 +168,25 @@ def _looped(direction: _Direction, x: Tensor, weights: Tensors, starts: Tensors)
     return found[len(starts) + 1].clone(), *found[: len(starts)]
 
 
+def _one_step(cell: Cell, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch would call a kernel of its own on a GPU, and update the gates in place on a CPU. Neither fuses."""
+    if kwargs or len(args) != 6 or args[0].dim() != 2 or args[0].dtype not in (torch.float32, torch.float64):
+        return function(*args, **kwargs)
+    x, given, to_input, to_state, input_bias, state_bias = args
+    states = list(given) if cell is _lstm_cell else [given]
+    gates = F.linear(x, to_input, input_bias), F.linear(states[0], to_state, state_bias)
+    count = 4 if cell is _lstm_cell else 3
+    fits = all(same_extents(gate.shape, (*s.shape[:-1], count * s.size(-1))) for gate in gates for s in states)
+    if (
+        not fits
+        or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+        or len({tensor.dtype for tensor in (x, *states)}) > 1
+    ):
+        return function(*args)
+    results = cell(*gates, *states)
+    return results if cell is _lstm_cell else results[0]
+
+
 def _layers(cell: Cell, function: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
     if "batch_sizes" in named or isinstance(named.get("has_biases"), list | tuple):
@@ -220,6 +239,8 @@ def _fit_together(x: Tensor, weights: Tensors, starts: Tensors) -> bool:
 RULES: dict[Any, Callable[..., Any]] = {
     torch.lstm: functools.partial(_layers, _lstm_cell),
     torch.gru: functools.partial(_layers, _gru_cell),
+    torch.lstm_cell: functools.partial(_one_step, _lstm_cell),
+    torch.gru_cell: functools.partial(_one_step, _gru_cell),
     torch.rnn_tanh: functools.partial(_layers, lambda given, carried, hidden: ((carried + given).tanh(),)),
     torch.rnn_relu: functools.partial(_layers, lambda given, carried, hidden: ((carried + given).relu(),)),
 }

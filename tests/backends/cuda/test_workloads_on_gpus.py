@@ -7,7 +7,7 @@ from benchmark.workloads import WORKLOADS
 from gpu_counts import count
 
 import kcompile
-from kcompile.backends.cuda import libdevice, ptx
+from kcompile.backends.cuda import ptx
 from kcompile.backends.simulator.counters import sector_use
 
 POINTWISE = {"bias_gelu", "rope", "adamw_step", "heat_stencil", "rgb_to_ycbcr"}
@@ -22,13 +22,12 @@ def named(workload):
 
 @needs_ptxas
 @pytest.mark.parametrize("workload", WORKLOADS, ids=named)
-def test_assembles_for_each_architecture_without_spills(workload):
-    for arch, others in (("sm_75", ["sm_80"]), ("sm_90", ["sm_120"])):
-        text = kcompile.emit(kcompile.compile(workload.fn, target="cuda", arch=arch), "llvm", *workload.make_args(1.0))
-        body = text.partition("\n\n")[2]  # all but the target lines is the same for the others
-        for each in (arch, *others):
-            spilled = assemble(ptx.from_llvm(body, each, libdevice.find()), each).spilled
-            assert spilled == 0 or each not in ("sm_80", "sm_90")
+@pytest.mark.parametrize(
+    "arch", ["sm_90", *(pytest.param(arch, marks=pytest.mark.large) for arch in ("sm_75", "sm_80", "sm_120"))]
+)
+def test_assembles_for_each_architecture_without_spills(workload, arch):
+    text = kcompile.emit(kcompile.compile(workload.fn, target="cuda", arch=arch), "ptx", *workload.make_args(1.0))
+    assert assemble(text, arch).spilled == 0 or arch not in ("sm_80", "sm_90")
 
 
 @needs_ptxas
