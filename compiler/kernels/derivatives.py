@@ -36,7 +36,7 @@ def _sign(x: Node) -> Node:
 
 # For each operand of a primitive: its share of the result's tangent, from its own tangent t, the result y and the
 # operands. Kinks follow torch, except that `max` and `min` give a tie to their first operand, as Python's do.
-_SHARES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
+SHARES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "add": (lambda t, y, a, b: t, lambda t, y, a, b: t),
     "sub": (lambda t, y, a, b: t, lambda t, y, a, b: -t),
     "mul": (lambda t, y, a, b: t * b, lambda t, y, a, b: a * t),
@@ -117,7 +117,7 @@ class Tangents:
             return select(condition, *map(self._or_zero, sides)) if any(map(self, sides)) else None
         shares = [
             share(tangent, node, *node.operands)
-            for share, tangent in zip(_SHARES[node.function], map(self, node.operands), strict=True)
+            for share, tangent in zip(SHARES[node.function], map(self, node.operands), strict=True)
             if share and tangent
         ]
         return functools.reduce(Node.__add__, shares) if shares else None

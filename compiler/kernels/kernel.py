@@ -1,15 +1,13 @@
 """`kcompile.kernel`: imperative loops over the elements of tensors.
 
-The function is interpreted twice: while tracing, over stand-ins, to learn what it writes and returns; and again when
-the traced graph becomes IR.
+The function is interpreted while tracing, over stand-ins. That gives a program, which is differentiated and batched as
+autograd and `vmap` ask, and written out when the traced graph becomes IR.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,17 +17,20 @@ from torch import Tensor
 from xdsl.ir import Block, SSAValue
 
 from kcompile.dialects import sizes
-from kcompile.dialects.sizes import Size, Symbol
-from kcompile.dialects.types import DType, TensorType, type_of
+from kcompile.dialects.types import DType, TensorType
 from kcompile.kernels import formulas, tracing, values
 from kcompile.kernels.launches import KernelInterpreter
 from kcompile.kernels.memory import Buffer, View
+from kcompile.kernels.programs.reading import read_steps
+from kcompile.kernels.programs.steps import Program
+from kcompile.kernels.routines import Extents, Routine
 from kcompile.kernels.values import Refusal, Scalar
 from kcompile.nests import build
 from kcompile.nests.scalars import at_line
 from kcompile.passes.pipeline import compiling
-from kcompile.trace import private, recorder
-from kcompile.trace.graph import mapped
+from kcompile.trace import recorder
+from kcompile.trace.blocks import Operands
+from kcompile.trace.graph import Meta, mapped
 
 
 def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -48,10 +49,10 @@ class _Slot:
 class _Outcome:
     written: list[int]
     """The positions of the operands that the kernel changes."""
-    values: list[SSAValue]
-    """Their new values, then the tensors that it makes."""
+    program: Program
+    """Its outputs are their new values, then the tensors that it makes."""
     result: Any
-    """What it returns, with slots that count the operands first, and then `values`."""
+    """What it returns, with slots that count the operands first, and then the outputs."""
 
 
 class _Kernel(tracing.LiftedFunction):
@@ -70,44 +71,33 @@ class _Kernel(tracing.LiftedFunction):
 
         for name, argument in bound.arguments.items():
             bound.arguments[name] = mapped(functools.partial(slot, name), argument)
-        run = functools.partial(self._run, bound, names)
+        block, extents = Block(), Extents()
         with tracing.refusing_at(self.line):
             tensors = {position: x for position, x in enumerate(operands) if isinstance(x, Tensor)}
-            self._check_operands(tensors, names)
+            self._check_operands(tensors)
             moved = dict(zip(tensors, tracing.on_one_device(list(tensors.values())), strict=True))
             given = [moved.get(position, operand) for position, operand in enumerate(operands)]
-            rehearsal = _Rehearsal()
-            outcome = run(rehearsal.block, [rehearsal.stand_in(operand) for operand in given])
+            outcome = self._run(bound, names, block, [_stand_in(operand, block, extents) for operand in given])
             self._check_overlap(tensors, outcome.written, names)
 
-        types = [type_of(value) for value in outcome.values]
-        made = tracing.generate(
-            lambda block, _, imported: run(block, imported).values,
-            (given,),
-            [(getattr(torch, type.dtype.torch_name), [*map(rehearsal.traced, type.shape)]) for type in types],
-            self.line,
-            may_raise=True,
-        )
+        routine = Routine(outcome.program, outcome.program, extents, self.line, may_raise=True)
+        given = [operand for operand in given if not isinstance(operand, torch.SymInt)]
+        wanted = [torch.is_grad_enabled() and isinstance(x, Tensor) and recorder.requires_grad(x) for x in given]
+        if any(wanted):
+            with at_line(self.line):
+                routine, given = routine.saving(wanted), Operands.private_copies(given)
+        made = routine(*given)
         for position, value in zip(outcome.written, made, strict=False):
             operands[position].copy_(value)
         return mapped(
             lambda item: [*operands, *made][item.position] if isinstance(item, _Slot) else item, outcome.result
         )
 
-    def _check_operands(self, tensors: dict[int, Tensor], names: list[str]) -> None:
+    def _check_operands(self, tensors: dict[int, Tensor]) -> None:
         if not tensors:
             raise Refusal(f"{self.__name__} needs a tensor among its arguments, which says where it runs")
-        for position, tensor in tensors.items():
+        for tensor in tensors.values():
             values.computed_as(formulas.dtype_of(tensor))
-            if torch.is_grad_enabled() and recorder.requires_grad(tensor):
-                raise Refusal(
-                    f"{names[position]} requires a gradient, and a kernel has none",
-                    "Pass it detached, or call under torch.no_grad(). elementwise and indexed have gradients.",
-                )
-            if private.is_transformed(tensor):
-                raise Refusal(
-                    f"{names[position]} is batched by vmap, which a kernel does not support", "Add a loop to it."
-                )
 
     def _check_overlap(self, tensors: dict[int, Tensor], written: list[int], names: list[str]) -> None:
         for position in written:
@@ -153,47 +143,20 @@ class _Kernel(tracing.LiftedFunction):
                     made.append(item.buffer.value)
                 return _Slot(buffers[item.buffer])
 
-            return _Outcome(list(written), made, mapped(outside, result))
+            result = mapped(outside, result)
+            steps = read_steps(block, interpreter.trips)
+            return _Outcome(list(written), Program(block.args, steps, made), result)
 
 
-class _Rehearsal:
-    """Stand-ins for traced tensors and numbers, in a block that is thrown away."""
-
-    def __init__(self) -> None:
-        self.block = Block()
-        self._symbols: dict[Symbol, Any] = {}
-
-    def stand_in(self, operand: Any) -> Any:
-        if isinstance(operand, torch.SymInt):
-            return self._size(operand) if operand >= 0 else -self._size(-operand)
-        if isinstance(operand, Tensor):
-            type: Any = TensorType.of(
-                formulas.dtype_of(operand), [*map(self._size, operand.shape)], str(operand.device)
-            )
-        else:
-            type = (DType.F64 if isinstance(operand, torch.SymFloat) else DType.BOOL).scalar_type
-        return self.block.insert_arg(type, len(self.block.args))
-
-    def _size(self, size: Any) -> Size:
-        if not tracing.is_dynamic(size):
-            return int(size)
-        known = (symbol for symbol, traced in self._symbols.items() if traced.node.expr == size.node.expr)
-        symbol = next(known, Symbol(f"size{len(self._symbols)}"))
-        self._symbols[symbol] = size
-        return symbol
-
-    def traced(self, size: Size) -> Any:
-        def atom_value(atom: Any) -> Any:
-            if isinstance(atom, Symbol):
-                return self._symbols[atom]
-            return _ON_TRACED_SIZES[atom.keyword](*map(self.traced, atom.operands))
-
-        return sum(factor * math.prod(map(atom_value, atoms)) for atoms, factor in sizes.terms(size).items())
-
-
-_ON_TRACED_SIZES: dict[str, Callable[[Any, Any], Any]] = {
-    "div": operator.floordiv,
-    "mod": operator.mod,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-}
+def _stand_in(operand: Any, block: Block, extents: Extents) -> Any:
+    """A size for a traced integer, and otherwise a new argument of the block."""
+    if isinstance(operand, torch.SymInt):
+        return extents.size(operand) if operand >= 0 else -extents.size(-operand)
+    if isinstance(operand, Tensor):
+        meta = Meta.of(operand)
+        shape, order = [*map(extents.size, operand.shape)], meta.memory_order() or list(range(operand.dim()))
+        strides = [sizes.product(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+        type: Any = TensorType.of(formulas.dtype_of(operand), shape, str(meta.device), strides)
+    else:
+        type = (DType.F64 if isinstance(operand, torch.SymFloat) else DType.BOOL).scalar_type
+    return block.insert_arg(type, len(block.args))

@@ -9,23 +9,23 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from xdsl.dialects.builtin import i1, i64
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.dialects import host, primitives, sizes
-from kcompile.dialects.sizes import Size, Symbol
+from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, TensorType
 from kcompile.kernels import paths, procedures, values
 from kcompile.kernels.accumulators import Increment, increment
 from kcompile.kernels.iterables import Range
 from kcompile.kernels.memory import Buffer, Element, NeedsHost, Ordered, Retry, Unordered, stored_type
 from kcompile.kernels.paths import Conflict, Key, Local, Path, Unset
+from kcompile.kernels.programs.steps import new_symbol
 from kcompile.kernels.statements import Carrier
 from kcompile.kernels.tensors import TensorInterpreter
 from kcompile.kernels.values import Refusal, Scalar
@@ -34,7 +34,6 @@ from kcompile.nests.nest import Result, Update
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var
 from kcompile.nests.writer import write_nest
 
-_serials = itertools.count()
 _LOST = Conflict("is set by each iteration of a prange, so it has no value after the loop")
 
 
@@ -67,6 +66,11 @@ class _Accumulated(NamedTuple):
 
 
 class KernelInterpreter(TensorInterpreter):
+    def __init__(self, block: Block, device: str) -> None:
+        super().__init__(block, device)
+        self.trips: dict[Operation, Size] = {}
+        """Of the loops on the host, where sizes tell."""
+
     def unrolls(self, steps: Range) -> bool:
         return self.launch is not None and not steps.parallel and super().unrolls(steps)
 
@@ -122,7 +126,8 @@ class KernelInterpreter(TensorInterpreter):
         except (Retry, _Dependent):
             # Atomic sums come out in any order.
             if not steps.parallel or torch.are_deterministic_algorithms_enabled():
-                self._in_order(in_order)
+                leaves = any(isinstance(inner, ast.Break | ast.Return) for inner in ast.walk(node))
+                self._in_order(in_order, None if leaves else count)
                 return
             try:
                 self._as_procedure(lambda launch: self._parallel_body(launch, node, steps, count))
@@ -139,16 +144,16 @@ class KernelInterpreter(TensorInterpreter):
         else:
             super().while_loop(node, _Totalling())
 
-    def _in_order(self, run: Callable[[Carrier], None]) -> None:
+    def _in_order(self, run: Callable[[Carrier], None], trips: Size | None = None) -> None:
         try:
             self._as_procedure(lambda launch: run(_OnOneThread(self, launch)))
         except NeedsHost:
-            run(_OnTheHost(self))
+            run(_OnTheHost(self, trips))
 
     def _count_from_data(self, steps: Range) -> Size:
         start, stop, step = (values.integer(limit, "a limit") for limit in (steps.start, steps.stop, steps.step))
         count = build.select(self.path.active, build.apply("max", -build.apply("floordiv", start - stop, step), 0), 0)
-        symbol = Symbol(f"steps{next(_serials)}")
+        symbol = new_symbol()
         self.emit(host.BindOp(self.emit(host.ItemOp(self.cells([count])[0], i64))[0], symbol))
         return symbol
 
@@ -331,8 +336,8 @@ class _OnTheHost(Carrier):
 
     IS_NODE = False
 
-    def __init__(self, interpreter: KernelInterpreter) -> None:
-        self.interpreter, self.outer = interpreter, interpreter.ir
+    def __init__(self, interpreter: KernelInterpreter, trips: Size | None) -> None:
+        self.interpreter, self.outer, self.trips = interpreter, interpreter.ir, trips
         self.before = {buffer: buffer.value for buffer in interpreter.buffers}
 
     def begin(self) -> None:
@@ -370,7 +375,10 @@ class _OnTheHost(Carrier):
 
         interpreter.ir, interpreter.buffers = self.outer, list(self.before)
         cells, enters = self._cells_and_condition(starts)
-        results = interpreter.emit(host.WhileOp(enters, [*(self.before[buffer] for buffer in changed), *cells], body))
+        loop = host.WhileOp(enters, [*(self.before[buffer] for buffer in changed), *cells], body)
+        results = interpreter.emit(loop)
+        if self.trips is not None:
+            interpreter.trips[loop] = self.trips
         for buffer, value in zip(changed, results, strict=False):
             buffer.value = value
         return [build.read(cell, ()) for cell in results[len(changed) :]]

@@ -93,7 +93,7 @@ def alike(element: Node, term: Node) -> list[Node]:
     return promoted(Scalar(element), Scalar(term), at_least=DType.BOOL)[0]
 
 
-def _revealed(coordinate: Size, loops: Sequence[Var]) -> set[Var]:
+def revealed(coordinate: Size, loops: Sequence[Var]) -> set[Var]:
     """The loop variables whose values the coordinate gives away, as `i * width + j` does both of its own."""
     for loop in loops:
         slope, rest = sizes.split(coordinate, loop) or (0, 0)
@@ -102,7 +102,7 @@ def _revealed(coordinate: Size, loops: Sequence[Var]) -> set[Var]:
         if not sizes.free(rest) and isinstance(slope, int):
             return {loop}
         if sizes.within(rest, slope):
-            return {loop} | _revealed(rest, [other for other in loops if other is not loop])
+            return {loop} | revealed(rest, [other for other in loops if other is not loop])
     return set()
 
 
@@ -129,8 +129,8 @@ class Unordered:
         depth = max((position + 1 for position, loop in enumerate(loops) if loop in element.loops), default=0)
         if not depth or bounds_in(*element.coordinates):
             return None
-        revealed = set().union(*(_revealed(coordinate, loops) for coordinate in element.coordinates))
-        return loops[depth - 1] if revealed == set(loops[:depth]) else None
+        told = set().union(*(revealed(coordinate, loops) for coordinate in element.coordinates))
+        return loops[depth - 1] if told == set(loops[:depth]) else None
 
     def load(self, element: Element) -> Scalar:
         self.read[element.buffer].add(element)
@@ -214,7 +214,7 @@ class Ordered:
         telling = {
             (dimension, coordinate)
             for dimension, coordinate in enumerate(element.coordinates)
-            if self.parallel and _revealed(coordinate, [self.parallel])
+            if self.parallel and revealed(coordinate, [self.parallel])
         }
         self._partitions[buffer] = telling & self._partitions.get(buffer, telling)
         if self.parallel and buffer in self._accumulated - self.shared and not self._partitions[buffer]:

@@ -13,7 +13,7 @@ trust, or where anything but a nest depends on the size.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +59,7 @@ def _merge_repeats(block: Block) -> None:
                 Rewriter.replace_op(op, [], twin.results)
         elif isinstance(op, host.BindOp) and (twin := first.setdefault(op.value, op)) is not op:
             assert isinstance(twin, host.BindOp)
-            _replace_symbol(_after(op), op.symbol, twin.symbol)
+            replace_symbols(_after(op), {op.symbol: twin.symbol})
             Rewriter.erase_op(op)
 
 
@@ -77,7 +77,7 @@ def _assume_constant(bind: host.BindOp) -> None:
     if not condition.results[0].has_one_use() or not all(_may_assume(other, symbol) for other in between):
         return
     late = [bind, condition, op]
-    _replace_symbol([other for other in _after(bind) if other not in late], symbol, value)
+    replace_symbols([other for other in _after(bind) if other not in late], {symbol: value})
     if isinstance(item := bind.value.owner, host.ItemOp) and bind.value.has_one_use():
         late.insert(0, item)
         # Arithmetic on the one element goes along, and leaves the reduction behind it free to join a later kernel.
@@ -104,9 +104,9 @@ def _is_plain(nest: loops.NestOp) -> bool:
     return not any(update.is_indirect for update in updates)
 
 
-def _replace_symbol(ops: Iterable[Operation], symbol: Symbol, value: Size) -> None:
+def replace_symbols(ops: Iterable[Operation], values: Mapping[Symbol, Size]) -> None:
     def size(old: Size) -> Size:
-        return sizes.substitute(old, lambda atom: value if atom is symbol else atom)
+        return sizes.substitute(old, lambda atom: values.get(atom, atom))
 
     def literal(old: Any) -> Any:
         return tuple(map(literal, old)) if isinstance(old, tuple) else size(old) if isinstance(old, Expr) else old

@@ -305,8 +305,6 @@ def test_refusals_name_their_line(function, complaint):
 
 def test_arguments_that_a_kernel_cannot_take():
     compiled, x = kcompile.kernel(compact), torch.randn(9)
-    with pytest.raises(kcompile.CompileError, match="x requires a gradient"):
-        compiled(x.clone().requires_grad_(), torch.zeros(3))
     with pytest.raises(kcompile.CompileError, match="overlaps"):
         compiled(x[1:], x[:4])
     with pytest.raises(kcompile.DeviceError):
