@@ -203,7 +203,7 @@ class Program:
             else:
                 self.count(self.values[value], 1)
         for value in held:
-            self.count(self.values[value], -1)
+            self.count(self.values.get(value), -1)
         return [self.values[value] for value in terminator.operands]
 
     # ---- launching
