@@ -64,6 +64,11 @@ class Arguments:
     def as_specs(self, device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self._with({key: kcompile.spec(tensor.text, device=device) for key, tensor in self.described.items()})
 
+    def typical_sizes(self) -> dict[str, int]:
+        """What `--size` says of the named sizes. One is traced as at least 2."""
+        names = {size for tensor in self.described.values() for size in kcompile.spec(tensor.text).sizes}
+        return {name: max(size, 2) for name, size in self.sizes.items() if name in names}
+
     def as_random_tensors(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Unless given a limit, integers are valid row numbers of every float tensor."""
         floats = [tensor for tensor in self.described.values() if kcompile.spec(tensor.text).dtype.is_floating_point]

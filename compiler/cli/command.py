@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--run", action="store_true", help="run it, and compare with eager torch")
     add("--bench", action="store_true", help="run it, and time it beside eager torch")
     add("--report", type=Path, metavar="OUT.html", help="write a page with the source beside each stage")
+    add("--export", type=Path, metavar="FOLDER", help="write an object file and a C header that need no Python")
+    add("--name", help="what --export calls the files and the C functions; default: model")
+    add("--cpu", help="the processor that --export is for, such as x86-64-v3; default: this machine's")
     return parser
 
 
@@ -74,6 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     if flags.output and not flags.emit:
         parser.error("-o needs --emit STAGE")
+    if (flags.name is not None or flags.cpu is not None) and not flags.export:
+        parser.error("--name and --cpu need --export FOLDER")
     for written in filter(None, (flags.output, flags.report)):
         if written.resolve() == flags.file.resolve():
             parser.error(f"{written} is the file to compile, and would be overwritten")
@@ -135,7 +140,7 @@ class _Job:
                 flags.output.write_text(text, encoding="utf-8")
             else:
                 print(text.rstrip("\n"))
-        if flags.explain or not (flags.emit or flags.report or self.runs):
+        if flags.explain or not (flags.emit or flags.report or flags.export or self.runs):
             print(self._explain())
         if flags.report:
             stages = {stage: self._emit(stage) for stage in ("tensor", "loops", "host", *self.backend.stages)}
@@ -145,10 +150,20 @@ class _Job:
             return 1
         if flags.bench:
             self._bench()
+        if flags.export:
+            self._export()
         return 0
 
     def _emit(self, stage: str) -> str:
         return kcompile.emit(self.compiled, stage, *self.args, **self.kwargs)
+
+    def _export(self) -> None:
+        flags, described = self.flags, Arguments(self.flags.arg, dict(self.flags.size))
+        args, kwargs = described.as_specs("cpu") if flags.arg else (self.args, self.kwargs)
+        name = "model" if flags.name is None else flags.name
+        options = {"name": name, "cpu": flags.cpu, "sizes": described.typical_sizes(), "kwargs": kwargs}
+        kcompile.export(self.compiled, flags.export, *args, **options)
+        print(f"{self.name} is exported as {flags.export / name}.o, which {flags.export / name}.h describes")
 
     def _explain(self) -> Any:
         return kcompile.explain(self.compiled, *self.args, **self.kwargs)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -61,15 +63,16 @@ class Arguments:
         if isinstance(value, Spec):
             return replace(value)
         sizes = tuple(
-            self._name(size) if self.is_dynamic and size > 1 and may_change(value, dim) else size
+            self._name(path, dim, size) if self.is_dynamic and _is_free(value, dim) else size
             for dim, size in enumerate(value.shape)
         )
         return Spec(value.dtype, sizes, None, requires_grad=value.requires_grad)
 
-    def _name(self, size: int) -> str:
-        name = f"n{len(self.typical)}"
-        while name in self.named:
-            name += "_"
+    def _name(self, path: str, dim: int, size: int) -> str:
+        """After the last word of the path, as in `edge_index_1`."""
+        *_, word = "size", *re.findall(r"[A-Za-z]\w*", path, re.ASCII)
+        candidates = (f"{word}{count or ''}_{dim}" for count in itertools.count())
+        name = next(name for name in candidates if name not in self.named and name not in self.typical)
         self.typical[name] = size
         return name
 
@@ -108,6 +111,12 @@ class Arguments:
                 found |= {id(value), id(vars(value))} if opened[0] == "object" else {id(value)}
                 pending += opened[1].values()
         return found
+
+
+def _is_free(tensor: torch.Tensor, dim: int) -> bool:
+    """The two rows of an index of edges are two for good."""
+    is_pair = tensor.shape[:1] == (2,) and tensor.dim() == 2 and dim == 0 and not tensor.is_floating_point()
+    return tensor.size(dim) > 1 and may_change(tensor, dim) and not is_pair
 
 
 def _tensors(value: Any, around: list[int]) -> Iterator[Spec | torch.Tensor]:

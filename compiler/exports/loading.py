@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import ctypes
+import operator
 import os
 import re
 import weakref
@@ -132,6 +133,7 @@ class _Native:
 
     def __init__(self, interface: Interface, places: Sequence[tuple[int, int]], code: bytes) -> None:
         self._interface, self._places = interface, places
+        self._written = [item.name for item in interface.inputs if item.is_written]
         self._inputs, self._outputs = (
             [(item, getattr(torch, item.dtype), _evaluator(item.shape, interface.sizes)) for item in items]
             for items in (interface.inputs, interface.outputs)
@@ -145,6 +147,8 @@ class _Native:
     def __call__(self, *given: Tensor) -> tuple[Tensor, ...]:
         sizes = self._sizes(given)
         tensors = [self._dense(tensor, *expected, sizes) for tensor, expected in zip(given, self._inputs, strict=True)]
+        if self._written and any(map(operator.is_not, tensors, given)):
+            self._check_apart(given)
         pointers: list[Any] = [tensor.data_ptr() for tensor in tensors]
         outputs: list[Any] = []
         for item, dtype, shape_at in self._outputs:
@@ -188,6 +192,15 @@ class _Native:
             return tensor if tensor.layout is torch.strided else torch.empty(0)
         return arguments.conformed(tensor, Layout(item.dtype, "cpu", (), ()), shape, _strides(shape))
 
+    def _check_apart(self, given: Sequence[Tensor]) -> None:
+        """The machine code checks this too, but cannot see where a tensor was before it was copied."""
+        pairs = zip(self._interface.inputs, given, strict=True)
+        ranges = {item.name: _addresses(tensor) for item, tensor in pairs if item.is_read}
+        for name in self._written:
+            start, stop = ranges[name]
+            if any(max(start, first) < min(stop, last) for other, (first, last) in ranges.items() if other != name):
+                raise Error(message(f"{name} is written to, and overlaps another argument"))
+
     def _wrong_size(self, item: Parameter, tensor: Tensor, sizes: Sequence[int]) -> WrongSize:
         what = (
             f"{item.path} was exported with the sizes [{', '.join(map(str, item.shape))}], and has {list(tensor.shape)}"
@@ -199,6 +212,13 @@ class _Native:
         return WrongSize(
             message(what, details=details or ["A size stays free only if a spec names it."][: not self._places])
         )
+
+
+def _addresses(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return 0, 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _strides(shape: Sequence[int]) -> Any:

@@ -33,7 +33,7 @@ from kcompile.trace import private
 from kcompile.trace.devices import Target
 from kcompile.trace.emitter import Emitter
 from kcompile.trace.executables import Executable
-from kcompile.trace.graph import Value
+from kcompile.trace.graph import Graph
 from kcompile.trace.intercept import LOCK
 from kcompile.trace.overlap import span
 from kcompile.trace.symbols import Printer
@@ -126,68 +126,66 @@ def _is_carried(before: Any, after: Any) -> bool:
 
 class _Lowering:
     def __init__(self, captured: Captured, arguments: Arguments, backend: ExportBackend) -> None:
-        assert captured.stage is not None
         self.captured, self.arguments, self.backend = captured, arguments, backend
-        self.symbols = captured.inputs.recorder.symbols
-        placement = replace(captured.stage.placement, backend=backend, has_library=False)
-        self.executable: Executable = replace(captured.stage.forward, placement=placement)
+        self.symbols, self.executable = captured.inputs.recorder.symbols, _executable(captured, backend)
+        self.imported = self.executable.imported()
+        self.sizes = self.free_sizes()
+        self.guards, self.conditions = self.guard_function()
+        self.function = self.executable.compiled(self.imported).host_function
+        self.names = header.Names(self.sizes.values())
 
     def run(self, name: str) -> Exported:
-        arguments, captured = self.arguments, self.captured
-        imported = self.executable.imported()
-        compilation = self.executable.compiled(imported)
-        free = self.free_sizes()
-        guards, conditions = self.guards(free)
-        function = compilation.host_function
-        size_names = [self.symbols.names[symbol] for symbol in free]
-        names = header.Names(size_names)
+        world, values = self.captured.inputs.world, self.arguments.values
+        described = [[key, self.arguments.outline(value, key, world)] for key, value in values.items()]
+        result = mapped(lambda item: item.value if type(item) is Quote else item, self.captured.returned[0])
+        inputs, outputs = self.inputs(described), self.outputs(result)
+        first = [size for item in inputs.values() for size in item.shape]
+        in_order = tuple(sorted(self.sizes.values(), key=first.index))
+        interface = Interface(name, in_order, tuple(inputs.values()), tuple(outputs))
+        code = self.backend.object_file(interface, self.function, self.guards, self.others() | inputs)
+        errors = {text: names_of(kind) for text, kind in self.imported.errors.items()}
+        return Exported(interface, described, result, self.conditions, errors, code)
 
-        def shape_of(value: SSAValue) -> tuple[str | None, ...]:
-            known = set(map(sizes.Symbol, size_names))
-            return tuple(sizes.spell(x) if known.issuperset(sizes.symbols([x])) else None for x in type_of(value).shape)
+    def parameter(self, value: SSAValue, path: str, words: Iterable[str], **facts: bool) -> Parameter:
+        known, type = set(map(sizes.Symbol, self.sizes.values())), type_of(value)
+        shape = tuple(sizes.spell(size) if known.issuperset(sizes.symbols([size])) else None for size in type.shape)
+        return Parameter(self.names.fresh(words), path, type.dtype.torch_name, shape, **facts)
 
-        def parameter(value: SSAValue, path: str, words: Iterable[str], **facts: bool) -> Parameter:
-            return Parameter(names.fresh(words), path, type_of(value).dtype.torch_name, shape_of(value), **facts)
-
-        args, lifted, inputs = function.body.block.args, captured.inputs.lifted, self.executable.graph.inputs
-        given: dict[SSAValue, Any] = dict(zip(args[len(inputs) :], map(_bytes, imported.constants), strict=True))
-        by_spec = {}
-        for position, (item, value) in enumerate(zip(inputs, args, strict=False)):
-            if not isinstance(item, Value):
-                given[value] = sizes.Symbol(self.symbols.names[item.node._expr])
-            elif (spec := lifted[position].spec) is not None:
-                by_spec[id(spec)] = value, lifted[position]
-            elif value.uses:
-                given[value] = _bytes(lifted[position].real)
-        described = [
-            [key, arguments.outline(value, key, captured.inputs.world)] for key, value in arguments.values.items()
-        ]
-        if by_spec.keys() != set(map(id, arguments.specs)):
-            missed = next(item for key, (_, item) in by_spec.items() if key not in set(map(id, arguments.specs)))
-            raise _refusal(f"{missed.place.path} is a spec that is not among the arguments")
-        parameters = []
-        for leaf, path, words in (found for key, part in described for found in outlines.leaves(part, key, (key,))):
+    def inputs(self, described: list[list[Any]]) -> dict[SSAValue, Parameter]:
+        pairs = zip(self.captured.inputs.lifted, self.function.body.block.args, strict=False)
+        lifted, found = {id(item.spec): (item, value) for item, value in pairs if item.real is None}, {}
+        for leaf, path, words in (leaf for key, part in described for leaf in outlines.leaves(part, key, (key,))):
             if "tensor" in leaf:
-                value, item = by_spec[id(arguments.specs[leaf["tensor"]])]
-                facts = {"is_read": bool(value.uses), "is_written": item in captured.results.written}
-                parameters.append(parameter(value, path, words, **facts))
-                given[value] = parameters[-1]
-        result = mapped(lambda item: item.value if type(item) is Quote else item, captured.returned[0])
-        outputs, returned = [], host.yielded(function.body)
-        assert list(map(id, captured.results.outputs)) == list(map(id, captured.returned[1]))
+                item, value = lifted.pop(id(self.arguments.specs[leaf["tensor"]]))
+                is_written = item in self.captured.results.written
+                found[value] = self.parameter(value, path, words, is_read=bool(value.uses), is_written=is_written)
+        for item, _ in lifted.values():
+            raise _refusal(f"{item.place.path} is a spec that is not among the arguments")
+        return found
+
+    def outputs(self, result: Outline) -> list[Parameter]:
+        returned, found = host.yielded(self.function.body), list[Parameter]()
         for leaf, path, words in outlines.leaves(result, "result", ("result",)):
             if "unknown" in leaf:
-                raise _refusal(
-                    f"{path} is a {leaf['unknown']}", None, "Return dense tensors, in tuples, lists or dicts."
-                )
+                advice = "Return dense tensors and numbers, in tuples, lists or dicts."
+                raise _refusal(f"{path} is a {leaf['unknown']}", None, advice)
             if "tensor" in leaf or "number" in leaf:
-                outputs.append(parameter(returned[len(outputs)], path, words))
-        interface = Interface(name, tuple(size_names), tuple(parameters), tuple(outputs))
-        code = self.backend.object_file(interface, function, guards, given)
-        errors = {text: names_of(kind) for text, kind in imported.errors.items()}
-        return Exported(interface, described, result, conditions, errors, code)
+                found.append(self.parameter(returned[len(found)], path, words))
+        return found
 
-    def free_sizes(self) -> list[Any]:
+    def others(self) -> dict[SSAValue, Any]:
+        """The arguments of the function that C does not pass: the bytes of weights, and the symbols of numbers."""
+        args, inputs = self.function.body.block.args, self.executable.graph.inputs
+        lifted = self.captured.inputs.lifted
+        tensors = [*zip(args, (item.real for item in lifted), strict=False)]
+        tensors += zip(args[len(inputs) :], self.imported.constants, strict=True)
+        numbers = zip(args[len(lifted) :], inputs[len(lifted) :], strict=False)
+        return {
+            **{value: _bytes(tensor) for value, tensor in tensors if tensor is not None and value.uses},
+            **{value: sizes.Symbol(self.sizes[number.node._expr]) for value, number in numbers},
+        }
+
+    def free_sizes(self) -> dict[Any, str]:
         """The symbols of the named sizes, without those that the trace has shown to follow from others."""
         symbols = self.symbols
         for symbol, name in symbols.names.items():
@@ -196,13 +194,13 @@ class _Lowering:
                 advice = f"If it is to be fixed, put the number in the spec in place of {name}."
                 what = f"the size {name} is not free: the function holds it to the {value} that it was traced with"
                 raise CompileError(message(what, next(reversed(list(lines)), None), [advice]))
-        return [symbol for symbol in symbols.names if symbol not in symbols.replacements]
+        return {symbol: name for symbol, name in symbols.names.items() if symbol not in symbols.replacements}
 
-    def guards(self, free: list[Any]) -> tuple[host.FuncOp, list[str]]:
+    def guard_function(self) -> tuple[host.FuncOp, list[str]]:
         """A function that fails unless the sizes are as the trace has assumed, and its conditions as text."""
         symbols, block, texts = self.symbols, Block(), list[str]()
         emitter = Emitter(self.executable.recorder, self.executable.placement, block)
-        for symbol in free:
+        for symbol in self.sizes:
             emitter.scalars.declare(symbol)
         values = {symbol: symbols.replace(symbol) for symbol in symbols.replacements}
         for original in symbols.conditions():
@@ -212,7 +210,7 @@ class _Lowering:
                 or condition is sympy.true
             ):
                 continue
-            if (text := Printer(symbols, symbols.names.__getitem__).doprint(condition)) not in texts:
+            if (text := self.spelled(condition)) not in texts:
                 texts.append(text)
                 emitter.line = self.captured.guard_lines.get(original)
                 holds = emitter.condition(torch.SymBool(private.SymNode(condition, symbols, bool, None)))
@@ -221,6 +219,24 @@ class _Lowering:
                 emitter.add(host.RequireOp(holds, "value", f"the export holds only where {text}, and {found}", shown))
         emitter.add(host.ReturnOp([]))
         return host.FuncOp("guards", block, [], {}), texts
+
+    def spelled(self, condition: Any) -> str:
+        if isinstance(condition, sympy.Rel) and condition.free_symbols <= self.sizes.keys():
+            named = {symbol: sympy.Symbol(name) for symbol, name in self.sizes.items()}
+            if all(side.is_polynomial() for side in condition.args):
+                return f"{condition.lhs.xreplace(named)} {condition.rel_op} {condition.rhs.xreplace(named)}"
+        return Printer(self.symbols, self.sizes.__getitem__).doprint(condition)
+
+
+def _executable(captured: Captured, backend: ExportBackend) -> Executable:
+    """The forward function, without what is only stored in Python's objects or saved for a backward pass."""
+    assert captured.stage is not None
+    whole, outputs = captured.stage.forward, list(map(id, captured.results.outputs))
+    kept = [outputs.index(id(tensor)) for tensor in captured.returned[1]]
+    finals = whole.graph.outputs[len(whole.results) :]
+    graph = Graph(whole.graph.inputs, [*(whole.graph.outputs[k] for k in kept), *finals], whole.graph.effects)
+    placement = replace(whole.placement, backend=backend, has_library=False)
+    return replace(whole, graph=graph, results=[whole.results[k] for k in kept], placement=placement)
 
 
 def _bytes(tensor: Any) -> memoryview:
