@@ -79,7 +79,7 @@ SHARES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "erfc": (lambda t, y, x: -t * _gaussian(x),),
     "erfinv": (lambda t, y, x: t / _gaussian(y),),
     "lgamma": (lambda t, y, x: t * _digamma(x),),
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "bitcast"), (None,)),
 }
 
 

@@ -76,6 +76,9 @@ class Evaluator:
         name = getattr(function, "__name__", values.describe(function))
         raise Refusal(f"{name} cannot be called in scalar code", "Use math, or a Python function made of it.")
 
+    def value_of(self, value: Any) -> Any:
+        return value
+
     # ---- checks and branches
 
     def require(self, holds: Node, error: str, text: str, *shown: Node) -> None:
@@ -225,10 +228,12 @@ class Evaluator:
             self.require(
                 (position >= -count) & (position < count), "bounds", "tuple index {0} is out of range", position
             )
-            position = build.select(position < 0, position + count, position)
+            position, container = build.select(position < 0, position + count, position), self.value_of(container)
             chosen = container[0]
             for number, item in enumerate(container):
-                chosen = values.choose(build.apply("eq", position, number), item, chosen)
+                chosen = either(build.apply("eq", position, number), item, chosen)
+            if isinstance(chosen, Conflict):
+                raise Refusal("the items of a tuple must be alike, if its subscript is not constant")
             return chosen
         try:
             return admitted(container[key])
@@ -283,6 +288,7 @@ class Method:
     """A method of a value that exists only in scalar code."""
 
     call: Callable[..., Any]
+    __name__: str = "the call"
 
 
 def _as_logic(result: Any, holds: Node, is_and: bool) -> Any:

@@ -20,16 +20,19 @@ from kcompile.dialects import sizes
 from kcompile.dialects.types import DType, TensorType
 from kcompile.kernels import formulas, tracing, values
 from kcompile.kernels.launches import KernelInterpreter
+from kcompile.kernels.matrices import Matrix
 from kcompile.kernels.memory import Buffer, View
 from kcompile.kernels.programs.reading import read_steps
 from kcompile.kernels.programs.steps import Program
 from kcompile.kernels.routines import Extents, Routine
+from kcompile.kernels.rows import NeedsValues
 from kcompile.kernels.values import Refusal, Scalar
 from kcompile.nests import build
 from kcompile.nests.scalars import at_line
 from kcompile.passes.pipeline import compiling
 from kcompile.trace import recorder
 from kcompile.trace.blocks import Operands
+from kcompile.trace.devices import shown
 from kcompile.trace.graph import Meta, mapped
 
 
@@ -71,13 +74,13 @@ class _Kernel(tracing.LiftedFunction):
 
         for name, argument in bound.arguments.items():
             bound.arguments[name] = mapped(functools.partial(slot, name), argument)
-        block, extents = Block(), Extents()
+        extents = Extents()
         with tracing.refusing_at(self.line):
             tensors = {position: x for position, x in enumerate(operands) if isinstance(x, Tensor)}
             self._check_operands(tensors)
             moved = dict(zip(tensors, tracing.on_one_device(list(tensors.values())), strict=True))
             given = [moved.get(position, operand) for position, operand in enumerate(operands)]
-            outcome = self._run(bound, names, block, [_stand_in(operand, block, extents) for operand in given])
+            outcome = self._interpret(bound, names, given, extents)
             self._check_overlap(tensors, outcome.written, names)
 
         routine = Routine(outcome.program, outcome.program, extents, self.line, may_raise=True)
@@ -108,10 +111,20 @@ class _Kernel(tracing.LiftedFunction):
                         "Pass the very same tensor for both, or a clone.",
                     )
 
-    def _run(self, bound: inspect.BoundArguments, names: list[str], block: Block, operands: Sequence[Any]) -> _Outcome:
-        device = next(x.type.device for x in operands if isinstance(getattr(x, "type", None), TensorType))
-        interpreter = KernelInterpreter(block, device)
+    def _interpret(
+        self, bound: inspect.BoundArguments, names: list[str], given: list[Any], extents: Extents
+    ) -> _Outcome:
+        device, as_values = next(str(shown(x.device)) for x in given if isinstance(x, Tensor)), set()
+        while True:
+            interpreter = KernelInterpreter(Block(), device, as_values)
+            try:
+                return self._run(bound, names, interpreter, [_stand_in(x, interpreter.ir, extents) for x in given])
+            except NeedsValues as needs:
+                as_values.add(needs.args[0])
 
+    def _run(
+        self, bound: inspect.BoundArguments, names: list[str], interpreter: KernelInterpreter, operands: Sequence[Any]
+    ) -> _Outcome:
         def inside(name: str, operand: Any) -> Any:
             if not isinstance(operand, SSAValue):
                 return operand if values.is_number(operand) else values.of_size(operand)
@@ -134,6 +147,8 @@ class _Kernel(tracing.LiftedFunction):
             def outside(item: Any) -> Any:
                 if values.is_number(item):
                     item = View(Buffer("a result", interpreter.cells([values.scalar(item).node])[0]))
+                if isinstance(item, Matrix):
+                    item = View(Buffer("a result", interpreter.stored(item)))
                 if not isinstance(item, View):
                     return item
                 if item.leading:
@@ -144,8 +159,8 @@ class _Kernel(tracing.LiftedFunction):
                 return _Slot(buffers[item.buffer])
 
             result = mapped(outside, result)
-            steps = read_steps(block, interpreter.trips)
-            return _Outcome(list(written), Program(block.args, steps, made), result)
+            steps = read_steps(interpreter.ir, interpreter.trips)
+            return _Outcome(list(written), Program(interpreter.ir.args, steps, made), result)
 
 
 def _stand_in(operand: Any, block: Block, extents: Extents) -> Any:

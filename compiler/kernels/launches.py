@@ -26,8 +26,8 @@ from kcompile.kernels.iterables import Range
 from kcompile.kernels.memory import Buffer, Element, NeedsHost, Ordered, Retry, Unordered, stored_type
 from kcompile.kernels.paths import Conflict, Key, Local, Path, Unset
 from kcompile.kernels.programs.steps import new_symbol
+from kcompile.kernels.rows import RowInterpreter
 from kcompile.kernels.statements import Carrier
-from kcompile.kernels.tensors import TensorInterpreter
 from kcompile.kernels.values import Refusal, Scalar
 from kcompile.nests import build
 from kcompile.nests.nest import Result, Update
@@ -65,9 +65,9 @@ class _Accumulated(NamedTuple):
         return Path(self.entry.active, self.entry.variables | finals)
 
 
-class KernelInterpreter(TensorInterpreter):
-    def __init__(self, block: Block, device: str) -> None:
-        super().__init__(block, device)
+class KernelInterpreter(RowInterpreter):
+    def __init__(self, block: Block, device: str, as_values: set[object]) -> None:
+        super().__init__(block, device, as_values)
         self.trips: dict[Operation, Size] = {}
         """Of the loops on the host, where sizes tell."""
 

@@ -150,6 +150,12 @@ def _hypot(checker: Checker, *sides: Any) -> Scalar:
     return functools.reduce(lambda a, b: on_floats("hypot", a, b), sides[1:], on_floats("abs", sides[0]))
 
 
+def _detached(value: Scalar) -> Scalar:
+    """No derivative passes through bits."""
+    bits = {DType.F32: DType.I32, DType.F64: DType.I64}.get(value.node.dtype, value.node.dtype)
+    return Scalar(build.bitcast(build.bitcast(value.node, bits), value.node.dtype), value.weak)
+
+
 def _divmod(checker: Checker, a: Any, b: Any) -> tuple[Any, ...]:
     return tuple(values.operate(checker, kind, a, b) for kind in (ast.FloorDiv, ast.Mod))
 
@@ -199,6 +205,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{name: BY_NAME[name] for name in ("int", "float", "bool")},
     "long": BY_NAME["int"],
     "double": lambda checker, value: Scalar(build.cast(value.node, DType.F64)),
+    "detach": lambda checker, value: _detached(value),
     "item": lambda checker, value: value,
 }
 """In Python an element of a tensor is a tensor too, so people call these on it."""
@@ -218,6 +225,10 @@ BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     **{function: BY_NAME[function.__name__] for function in (*_BUILTINS, complex)},
     math.pow: lambda checker, base, exponent: values.power(checker, values.as_float(base), exponent),
 }
+
+
+def takes_tensors(function: Any) -> bool:
+    return any(function is getattr(module, name, None) for module in (torch, numpy) for name in _OF_TENSORS)
 
 
 def runs_while_compiling(function: Any) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kcompile.kernels import values
+from kcompile.kernels import matrices, values
 from kcompile.kernels.complexes import Complex
+from kcompile.kernels.matrices import Matrix
 from kcompile.kernels.values import Scalar
 from kcompile.nests import build
 from kcompile.nests.scalars import FALSE, Node
@@ -75,6 +76,8 @@ def same(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(same, first, second))
     if type(first) is not type(second):
         return False
+    if isinstance(first, Matrix):
+        return (first.shape, first.origins) == (second.shape, second.origins) and same(first.parts, second.parts)
     # The spelling tells 0.0 from -0.0.
     return first is second or (repr(first) == repr(second) if isinstance(first, float) else first == second)
 
@@ -88,6 +91,10 @@ def either(condition: Node, first: Any, second: Any) -> Any:
         return values.choose(condition, first, second)
     if all(isinstance(value, Complex) or values.is_number(value) for value in (first, second)):
         return Complex(*either(condition, Complex.of(first).parts, Complex.of(second).parts))
+    arrays = [value for value in (first, second) if not values.is_number(value)]
+    if all(isinstance(value, Matrix) and value.shape == arrays[0].shape for value in arrays):
+        chosen = matrices.each(functools.partial(either, condition), first, second)
+        return replace(chosen, origins=frozenset().union(*(value.origins for value in arrays)))
     if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
         items = tuple(either(condition, *pair) for pair in zip(first, second, strict=True))
         return next((item for item in items if isinstance(item, Conflict)), items)
@@ -115,8 +122,8 @@ def scalars_in(value: Any) -> Iterator[Scalar]:
     if isinstance(value, tuple):
         for item in value:
             yield from scalars_in(item)
-    elif isinstance(value, Complex):
-        yield from value.parts
+    elif isinstance(value, Complex | Matrix):
+        yield from scalars_in(value.parts)
     elif values.is_number(value):
         yield values.scalar(value)
 
@@ -127,6 +134,8 @@ def with_nodes(template: Any, node_for: Callable[[Node], Node]) -> Any:
         return tuple(with_nodes(item, node_for) for item in template)
     if isinstance(template, Complex):
         return Complex(*with_nodes(template.parts, node_for))
+    if isinstance(template, Matrix):
+        return template.with_parts(with_nodes(template.parts, node_for))
     if values.is_number(template):
         number = values.scalar(template)
         return Scalar(node_for(number.node), number.weak)
@@ -145,5 +154,7 @@ def nodes_like(value: Any, template: Any) -> list[Node]:
         return [build.constant(0, dtype) for dtype in dtypes]
     if isinstance(template, tuple):
         return [node for pair in zip(value, template, strict=True) for node in nodes_like(*pair)]
+    if isinstance(template, Matrix):
+        value = tuple(matrices.spread(value, template.shape))
     numbers = scalars_in(Complex.of(value) if isinstance(template, Complex) else value)
     return [build.cast(item.node, dtype) for item, dtype in zip(numbers, dtypes, strict=False)]

@@ -120,6 +120,7 @@ class Interpreter(Evaluator):
             if value is NOTHING:
                 raise Refusal(f"{name} has no value here", "Set it before the loop or the branch.")
             if isinstance(value, Conflict):
+                self.conflicted(name)
                 raise Refusal(
                     f"{name} {value.reason}",
                     "Only numbers, and tuples of them, can differ. In place of swapping tensors, copy their elements.",
@@ -132,6 +133,13 @@ class Interpreter(Evaluator):
             if name in namespace:
                 return admitted(namespace[name])
         raise Refusal(f"{name} is not defined")
+
+    def held(self, name: str, value: Any) -> Any:
+        """What a variable holds once this is assigned to it."""
+        return value
+
+    def conflicted(self, name: str) -> None:
+        """Is told, before it is refused, of a variable whose values no select can choose between."""
 
     def checked(self, value: Node, holds: Node, error: str, text: str, *shown: Node) -> Node:
         if not self.sequential:
@@ -185,7 +193,7 @@ class Interpreter(Evaluator):
         try:
             with self.located(definition):
                 for name, value in arguments.items():
-                    self.path[self.local(name)] = admitted(value)
+                    self.path[self.local(name)] = self.held(name, admitted(value))
                 if isinstance(definition, ast.Lambda):
                     self._leave(self.evaluate(definition.body))
                 else:
@@ -206,6 +214,7 @@ class Interpreter(Evaluator):
             self._leave(None)
         self.path = all_joined(frame.returns)
         if isinstance(self.path[key], Conflict):
+            self.conflicted("return")
             raise Refusal(f"the result of {frame.name} {self.path[key].reason}")
         return self.path[key]
 
@@ -222,7 +231,7 @@ class Interpreter(Evaluator):
         self.path = self.path.where(FALSE)
 
     def _leave(self, result: Any) -> None:
-        self.path[self.local("return")] = result
+        self.path[self.local("return")] = self.held("return", result)
         self._exit_to(self.frames[-1].returns)
 
     def visit_Return(self, node: ast.Return) -> None:
@@ -270,7 +279,7 @@ class Interpreter(Evaluator):
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            self.path[self.local(target.id)] = value
+            self.path[self.local(target.id)] = self.held(target.id, value)
         elif isinstance(target, ast.Tuple | ast.List):
             items = self.items(value)
             if len(items) != len(target.elts):

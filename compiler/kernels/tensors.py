@@ -139,7 +139,6 @@ class TensorInterpreter(Interpreter):
         return super().call(Method(allocate), args, kwargs)
 
     def _allocate(self, kind: str, like: DType | None, *args: Any, dtype: Any = None, device: Any = None) -> View:
-        self._between_launches("a tensor cannot be made in a prange", "Make it before, with a row for each iteration.")
         if device is not None and str(device).partition(":")[0] != self.device.partition(":")[0]:
             raise Refusal(f"a kernel makes its tensors on its own device, {self.device}", "Leave out device=.")
         *lengths, fill = args if _FILLS[kind] is None else (*args, _FILLS[kind])
@@ -156,7 +155,11 @@ class TensorInterpreter(Interpreter):
         )
         type = TensorType.of(formulas.dtype_of(dtype) if dtype else like or inferred, known, self.device)
         values.computed_as(type.dtype)
-        return View(self.buffer("a new tensor", self.filled(type, value)))
+        return self._new_tensor(type, fill, is_typed=bool(dtype or like))
+
+    def _new_tensor(self, type: TensorType, fill: Any, is_typed: bool) -> View:
+        self._between_launches("a tensor cannot be made in a prange", "Make it before, with a row for each iteration.")
+        return View(self.buffer("a new tensor", self.filled(type, values.scalar(fill).node)))
 
     def _clone(self, view: View) -> View:
         return self._overwrite(self._allocate("empty", view.buffer.type.dtype, self.attribute(view, "shape")), view)
@@ -164,8 +167,6 @@ class TensorInterpreter(Interpreter):
     def _overwrite(self, view: View, source: Any) -> View:
         """Gives a whole tensor a number, or the elements of another."""
         buffer, is_copy = view.buffer, isinstance(source, View)
-        if view.leading or (is_copy and source.leading):
-            raise Refusal("only whole tensors are filled or copied, not rows", "Write a loop.")
         self._between_launches("a whole tensor cannot be overwritten in a prange")
         if is_copy and len(source.shape) != len(view.shape):
             raise Refusal(f"{source.buffer.name} and {buffer.name} differ in their number of dimensions")
@@ -189,6 +190,8 @@ class TensorInterpreter(Interpreter):
 
     def _narrowed(self, view: View, key: Any) -> View:
         keys = key if isinstance(key, tuple) else (key,)
+        while len(keys) <= len(view.shape) and keys and isinstance(keys[-1], slice) and keys[-1] == slice(None):
+            keys = keys[:-1]
         if any(isinstance(item, slice) or item is None or item is Ellipsis for item in keys):
             raise Refusal("a kernel subscripts tensors with integers only", "Write a loop in place of the slice.")
         if len(keys) > len(view.shape):
@@ -250,8 +253,6 @@ class TensorInterpreter(Interpreter):
         return self.subscript(self._owner(node.value), self.evaluate(node.slice))
 
     def _write(self, view: View, value: Any, combiner: str) -> None:
-        if view.shape:
-            raise Refusal(f"{view.buffer.name} needs {view.buffer.type.rank} subscripts: a kernel writes elements")
         if self.path.active is FALSE:
             return
         buffer, number = view.buffer, values.scalar(value)

@@ -33,6 +33,9 @@ class Checker(Protocol):
     def checked(self, value: Node, holds: Node, error: str, message: str) -> Node:
         """`value`, having raised unless `holds`, on the paths that get here."""
 
+    def value_of(self, value: Any) -> Any:
+        """The value, with the elements of any rows of tensors in it read."""
+
 
 class Construct:
     """A value that is no number, and that exists only in scalar code."""
@@ -239,12 +242,14 @@ def is_known(value: Any) -> bool:
 
 
 def operate(checker: Checker, kind: type[ast.AST], *operands: Any) -> Any:
-    if kind not in OPERATORS:
-        raise Refusal("this operator is not available in scalar code")
-    python, ours = OPERATORS[kind]
+    if any(isinstance(operand, Construct) for operand in operands):
+        operands = checker.value_of(operands)
     for operand in operands:
         if isinstance(operand, Construct):
             return operand.operate(checker, kind, *operands)
+    if kind not in OPERATORS:
+        raise Refusal("this operator is not available in scalar code")
+    python, ours = OPERATORS[kind]
     # Joining and repeating tuples does not look at their items.
     is_rearranged = kind in (ast.Add, ast.Mult) and all(isinstance(item, tuple | int) for item in operands)
     # Python would take forever over 9**9**9.
