@@ -70,11 +70,24 @@ test-pythons:
 	  || failed="$$failed $$python"; \
 	done; [ -z "$$failed" ] || { echo "Failed or missing:$$failed"; exit 1; }
 
+# What a machine with torch, CuPy, llvmlite, pytest and the usual scientific packages still lacks. All are pure Python.
+.PHONY: gpu-wheels
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels \
+	  'xdsl>=0.75,<0.76' immutabledict ordered-set expecttest mace-torch e3nn==0.4.4 ase torch-ema
+
 # For a machine with a GPU and no network, so it installs nothing: it uses .venv if that has a CUDA torch, else $(PYTHON).
+# For example: make gpu-check ARGS="launch differential --results=logs"
 .PHONY: gpu-check
 gpu-check: linked
 	python=$(BIN)/python; $$python -c 'import torch; assert torch.version.cuda' 2>/dev/null || python=$(PYTHON); \
-	PYTHONPATH="$(CURDIR)/build/linked:$(CURDIR)/examples" $$python tests/gpu_check.py
+	$$python tests/gpu_check.py $(ARGS)
+
+# The differential tests of the CPU's kernels, as ARM code under qemu-user.
+.PHONY: test-arm
+test-arm: $(READY) linked
+	tests/on_arm.sh $(or $(ARGS),--only-targeted tests/test_workloads.py tests/ops/test_indexing.py tests/passes)
 
 # For example: make conformance ARGS="gather scatter --samples 50 --grad"
 .PHONY: conformance

@@ -1,7 +1,11 @@
 """A compiler for Python functions over torch tensors."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError("kcompile does not run on Windows. Use Linux, for example in WSL 2.")
 
 from kcompile.backend import register_backend
 from kcompile.errors import (

@@ -1,40 +1,150 @@
-"""Prints the table in docs/gpu.md: what the simulator counts for each workload, and what ptxas reports for sm_90.
+"""Prints the tables in docs/gpu.md: what a call asks of a GPU, counted in the simulator, beside the least possible.
 
-PYTHONPATH=examples python examples/gpu_counts.py [SCALE]
+PYTHONPATH=examples python examples/gpu_counts.py [NAME or FAMILY ...] [--scale 0.1]
 """
 
-import sys
+import argparse
+import contextlib
 import warnings
+from collections import Counter
+from unittest import mock
 
-from benchmark.sass import assemble
-from benchmark.workloads import WORKLOADS
+import torch
+from benchmark.models import MODELS, SMALL
+from benchmark.sass import assemble, tool
+from benchmark.workloads import MUTATES, WORKLOADS
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kcompile
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
 from kcompile.backends.simulator.counters import sector_use
+from kcompile.compare import tensors
+from kcompile.trace.patterns import Pattern
+
+ARCH = "sm_90"
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def count(workload, scale):
     """The counters of each launch in one call."""
     with SIMULATOR.counting() as launches:
-        kcompile.compile(workload.fn, target="cuda-sim")(*workload.make_args(scale))
+        kcompile.compile(workload.fn, target="cuda-sim", arch=ARCH)(*workload.make_args(scale))
     return launches
 
 
-def main(scale):
-    print("| Workload | Launches | kB read | kB written | Sector use | Atomics | Shared | Conflicts | Registers |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
-    for workload in WORKLOADS:
-        launches = count(workload, scale)
-        names = ("bytes_read", "bytes_written", "global_atomics", "shared_atomics", "bank_conflicts")
-        read, written, *contention = (sum(getattr(launch, name) for launch in launches) for name in names)
-        compiled = kcompile.compile(workload.fn, target="cuda", arch="sm_90")
-        registers, *_ = assemble(kcompile.emit(compiled, "ptx", *workload.make_args(scale)), "sm_90")
-        traffic = [f"{read // 1000:,}", f"{written // 1000:,}", f"{sector_use(launches):.0%}"]
-        cells = [workload.name, len(launches), *traffic, *(f"{number:,}" for number in contention), registers]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+def size_of(tree):
+    """The bytes of the distinct tensors in it. An expanded tensor counts as its memory."""
+    found = {}
+    for tensor in tensors(tree):
+        if tensor.layout == torch.sparse_csr:
+            found[id(tensor)] = size_of([tensor.crow_indices(), tensor.col_indices(), tensor.values()])
+        elif tensor.is_sparse:
+            found[id(tensor)] = size_of([tensor._indices(), tensor._values()])
+        else:
+            found[tensor.data_ptr(), tensor.shape] = min(tensor.nbytes, tensor.untyped_storage().nbytes())
+    return sum(found.values())
+
+
+class _Library(TorchDispatchMode):
+    """Counts the calls into torch that would launch something."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        is_waiting = bool(_WAITING.intersection(op.tags)) and op is not torch.ops.aten.index.Tensor
+        self.counts["waits"] += is_waiting
+        if tensors(result) and not op.is_view and "empty" not in op.__name__:
+            self.counts.update(calls=1, bytes=size_of((args, kwargs, result)))
+        return result
+
+
+@contextlib.contextmanager
+def watched(counts, texts):
+    """Counts launches, the bytes of their tensors, and waits, and collects the PTX that is loaded."""
+    launch, load = SIMULATOR.launch, SIMULATOR.load
+
+    def launched(*arguments):
+        counts.update(launches=1, bytes=size_of(arguments[3:]))
+        with torch.utils._python_dispatch._disable_current_modes():
+            launch(*arguments)
+
+    def guarded(pattern, tensor):
+        counts["guards"] = 1  # on a GPU, one wait checks the zeros of all coefficients
+        return True
+
+    with (
+        mock.patch.object(SIMULATOR, "launch", launched),
+        mock.patch.object(SIMULATOR, "load", lambda ptx, *rest: texts.add(ptx) or load(ptx, *rest)),
+        mock.patch.object(SIMULATOR, "wait", lambda *_: counts.update(waits=1)),
+        mock.patch.object(Pattern, "holds_for", guarded),
+    ):
+        yield
+
+
+def row(name, function, step):
+    """`step` calls what it is given, and returns the tensors that any program for it must read or write."""
+    counts, eager, texts = Counter(), Counter(), set()
+    with _Library(eager):
+        step(function)
+    with watched(counts, texts):
+        step(compiled := kcompile.compile(function, target="cuda-sim", arch=ARCH))
+        counts.clear()
+        with SIMULATOR.counting() as launches, _Library(counts):
+            needed = step(compiled)
+    assembled = [assemble(text, ARCH) for text in texts if tool("ptxas")]
+    cells = [counts["launches"], counts["calls"], eager["calls"], counts["waits"] + counts["guards"], eager["waits"]]
+    cells += [size // 1000 for size in (counts["bytes"], sum(map(size_of, needed)), eager["bytes"])]
+    cells += [sum(launch.global_atomics for launch in launches), max((each.registers for each in assembled), default=0)]
+    cells += [sum(each.spilled for each in assembled)]
+    print("|", name, "|", " | ".join(f"{cell:,}" for cell in cells), f"| {sector_use(launches):.0%} |", flush=True)
+
+
+def of_workload(workload, scale):
+    args = workload.make_args(scale)
+    row(workload.name, workload.fn, lambda fn: [args, fn(*args), [args[k] for k in MUTATES.get(workload.name, ())]])
+
+
+def of_model(name, scale):
+    """At its real widths, with one layer. A step of a model that trains has the backward pass too."""
+    small, sizes = SMALL[name]
+    model = MODELS[name].build(**{key: sizes[key] for key in ("depth", "steps") if key in sizes})
+    args = MODELS[name].inputs(small * scale * 10)
+    given = tensors([arg.to_dict() if hasattr(arg, "to_dict") else arg for arg in args])
+    given += model.state_dict(keep_vars=True).values() if isinstance(model, torch.nn.Module) else []
+    leaves = [tensor for tensor in given if tensor.requires_grad]
+
+    def step(call):
+        results = tensors(call(*args))
+        if not getattr(model, "training", True):
+            return [given, results]
+        wanted = [result for result in results if result.requires_grad]
+        return [given, results, torch.autograd.grad(wanted, leaves, wanted, allow_unused=True)]
+
+    row(name, model, step)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="NAME", help="workloads, models or families; default: all")
+    parser.add_argument("--scale", type=float, default=0.1)
+    options = parser.parse_args()
+    families = {each.name: each.family for each in WORKLOADS} | dict.fromkeys(SMALL, "models")
+    if unknown := set(options.only) - {*families, *families.values()}:
+        parser.error(f"nothing is called {unknown.pop()}. Choose from {', '.join(families)}")
+    heads = "Name, Launches, Library calls, Eager's, Waits, Eager's, kB, Least, Eager's, Atomics, Registers, Spills"
+    print("|", heads.replace(",", " |"), "| Sector use |\n|---|" + "--:|" * 12)
+    for name, family in families.items():
+        if not options.only or {name, family} & set(options.only):
+            torch.manual_seed(0)
+            if name in SMALL:
+                of_model(name, options.scale)
+            else:
+                of_workload(next(each for each in WORKLOADS if each.name == name), options.scale)
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "Sparse CSR tensor support")
-    main(float(sys.argv[1]) if len(sys.argv) > 1 else 0.1)
+    warnings.filterwarnings("ignore")
+    main()

@@ -8,6 +8,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
+from device_slips import Watch
 
 from kcompile.passes import pipeline
 
@@ -20,6 +21,7 @@ def pytest_addoption(parser):
         default="cpu,cuda-sim",
         help="comma-separated targets for the tests that take the `target` fixture, such as cuda or a plug-in's name",
     )
+    parser.addoption("--only-targeted", action="store_true", help="leave out the tests that do not depend on --targets")
 
 
 def pytest_configure(config):
@@ -32,6 +34,23 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", metafunc.config.getoption("targets").split(","))
+
+
+def _target_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("target") or parameters.get("gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("only_targeted"):
+        items[:] = [item for item in items if _target_of(item) in config.getoption("targets").split(",")]
+
+
+@pytest.fixture(autouse=True)
+def without_device_slips(request, monkeypatch):
+    slips = Watch(monkeypatch).slips if _target_of(request.node) == "cuda-sim" else []
+    yield
+    assert not slips, f"On a GPU this test would leave these on the CPU; give them to `on_target`: {slips}"
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,11 @@ def test_relu(target):
     check(lambda x: x.relu(), torch.randn(37), target=target, kernels=1)
 """
 
+import contextlib
+
 import pytest
+import torch
+from device_slips import mark, watching
 
 import kcompile
 from kcompile.compare import differences, replicate
@@ -12,8 +16,14 @@ from kcompile.errors import Error
 
 
 def on_target(value, target):
-    """Tests write CPU tensors; only the real GPU needs them moved."""
-    return replicate(value, device="cuda") if target == "cuda" else value
+    """Tests write CPU tensors. A GPU gets copies, and so does the simulator, which notes them. A module is moved."""
+    if not target.startswith("cuda"):
+        return value
+    device = "cuda" if target == "cuda" else "cpu"
+    if isinstance(value, torch.nn.Module):
+        mark(value.to(device).state_dict(keep_vars=True) | dict(value.named_buffers()))
+        return value
+    return mark(replicate(value, device=device))
 
 
 def check(fn, *args, target, kwargs=None, tol=None, grad=False, kernels=None, strict=True, **options):
@@ -32,8 +42,11 @@ def check(fn, *args, target, kwargs=None, tol=None, grad=False, kernels=None, st
 
 def assert_same(eager, compiled, *args, target, kwargs=None, tol=None, grad=False):
     """Assert that a function that is already compiled does what `eager` does: one step of a call sequence."""
-    args, kwargs = on_target((args, kwargs), target)
-    found = differences(eager, compiled, args, kwargs, tol=tol, grad=grad)
+    args, kwargs = on_target((args, kwargs or {}), target)
+    if isinstance(eager, torch.nn.Module):
+        on_target(eager, target)
+    with watching(eager, args, kwargs) if target == "cuda-sim" else contextlib.nullcontext():
+        found = differences(eager, compiled, args, kwargs, tol=tol, grad=grad)
     assert not found, "\n".join(found)
 
 

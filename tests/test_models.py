@@ -3,7 +3,7 @@
 import pytest
 import torch
 import train_mace
-from benchmark.models import MODELS
+from benchmark.models import IN_FLOAT64, MODELS, SMALL, TINY_MACE
 from benchmark.streams import MOST_COMPILATIONS
 from differential import assert_same, check
 
@@ -16,30 +16,6 @@ GRAPH_LAYERS = ["GCNConv", "SAGEConv", "GATConv"]
 FIXED = [(name, "torch.compile") for name in GRAPH_LAYERS] + [
     (name, way) for name in ("GPT-2", "Llama") for way in COMPILERS
 ]
-
-TINY_MACE = dict(width=8, depth=1, max_ell=1, correlation=2)
-# The scale of each model's inputs, and its own sizes.
-SMALL = {
-    "schnet": (0.2, dict(width=8, depth=1, gaussians=4)),
-    "schnet_md": (0.2, dict(width=8, depth=1, gaussians=4)),
-    "dimenet": (
-        0.5,
-        dict(width=8, depth=1, spherical=2, radial=2, num_before_skip=0, num_after_skip=0, num_output_layers=1),
-    ),
-    "mace": (0.3, TINY_MACE),
-    "mace_md": (0.3, TINY_MACE),
-    "gine": (0.05, dict(depth=1)),
-    "gatv2": (0.05, dict(depth=1)),
-    "rgcn": (0.05, dict(depth=1)),
-    "edgeconv": (0.05, dict(depth=1)),
-    "meshgraphnet": (0.02, dict(depth=1)),
-    "mpm": (0.01, dict(steps=2)),
-    "fem_solve": (0.1, {}),
-    "dlrm": (0.01, dict(width=2)),
-    "mixtral_block": (0.2, dict(width=16, experts=3)),
-}
-# Its second derivatives are compared element by element, and in float32 eager's own rounding is past the tolerance.
-IN_FLOAT64 = {"dimenet"}
 
 
 def shapes(args):

@@ -39,11 +39,11 @@ def guarded_memory():
         assert (block[:GUARD_BYTES] == POISON).all() and (block[-GUARD_BYTES:] == POISON).all(), "a stray store"
 
 
-def make_sizes_dynamic(compiled, arguments):
+def make_sizes_dynamic(compiled, arguments, target):
     """A size becomes dynamic once it has changed, whether or not the program makes sense at the other size."""
     other = [x.new_zeros([size + 2 * (size > 1) for size in x.shape]) for x in arguments]
     with contextlib.suppress(RuntimeError, IndexError, ValueError):
-        compiled(*other)
+        compiled(*on_target(other, target))
 
 
 def with_gradients(function, arguments):
@@ -65,7 +65,7 @@ def check_program(program, mode, target):
         return
     compiled = kcompile.compile(function, target=target)
     if mode == "dynamic":
-        make_sizes_dynamic(compiled, on_target(arguments, target))
+        make_sizes_dynamic(compiled, arguments, target)
     if mode == "gradients":
         arguments = with_gradients(function, arguments)
     assert_same(function, compiled, *arguments, target=target, grad=True)

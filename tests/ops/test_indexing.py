@@ -48,8 +48,8 @@ def test_halves_accumulate_widely_but_a_few_rows_of_a_table_copy_nothing(target)
 
     few = randn(4000, 8).bfloat16(), torch.tensor([5, 77, 5]), randn(3, 8).bfloat16()
     assert kcompile.explain(check(add, *few, target=target), *few).temporary_bytes < 1000
-    total = on_target(torch.zeros(1, dtype=torch.bfloat16), target)
-    kcompile.compile(add, target=target)(total, total.new_zeros(512, dtype=torch.int64), total.new_ones(512))
+    total, *terms = on_target((torch.zeros(1).bfloat16(), torch.zeros(512).long(), torch.ones(512).bfloat16()), target)
+    kcompile.compile(add, target=target)(total, *terms)
     assert total.item() == 512
 
 

@@ -27,7 +27,7 @@ def keep_the_old_value(x, y):
 
 def reuse_the_start(x, y):
     start = x @ y
-    return start.index_add(0, torch.arange(len(x)) // 2, y), start
+    return start.index_add(0, torch.arange(len(x), device=x.device) // 2, y), start
 
 
 def shift_in_a_loop(x, y):
@@ -53,7 +53,7 @@ HAZARDS = {
     "own first column": lambda x, y: x.sub_(x[:, :1].clone()),
     "own row sums": lambda x, y: x.div_(x.abs().sum(1, keepdim=True) + 1),
     "own scan": lambda x, y: x.copy_(x.cumsum(1)),
-    "scatter of itself": lambda x, y: x.index_add_(0, torch.arange(len(x)).flip(0) // 2, x * 1),
+    "scatter of itself": lambda x, y: x.index_add_(0, torch.arange(len(x), device=x.device).flip(0) // 2, x * 1),
     "temporary's transpose": lambda x, y: (lambda product: product + product.t())(x @ y),
     "start used later": reuse_the_start,
     "view of a temporary": view_of_a_dead_product,

@@ -42,7 +42,7 @@ ONE_KERNEL = {
     "gather into a reduction": (lambda x, i: (x[i] * x[i.flip(0)]).sum(1), table_and_index),
     "gather into a scatter": (lambda x, src, dst: torch.zeros_like(x).index_add(0, dst, x[src] * 2), edges),
     "chained scatters": (
-        lambda cells, weight: deposit(torch.zeros(64), cells, weight),
+        lambda cells, weight: deposit(weight.new_zeros(64), cells, weight),
         lambda: [torch.randint(64, (500,)), torch.randn(500, 4)],
     ),
 }
@@ -101,8 +101,8 @@ NARROWED = {
     "diagonal": lambda x, i: x[i].diagonal() + 1,
     "unused": lambda x, i: (x[i], x + 1)[1],
     "shape only": lambda x, i: torch.ones_like(x[i]),
-    "not chosen": lambda x, i: torch.where(torch.ones(70, 1, dtype=torch.bool), x[0], x[i]),
-    "anded with false": lambda x, i: (x[i] > 0) & torch.zeros(8, dtype=torch.bool),
+    "not chosen": lambda x, i: torch.where(x.new_ones(70, 1, dtype=torch.bool), x[0], x[i]),
+    "anded with false": lambda x, i: (x[i] > 0) & x.new_zeros(8, dtype=torch.bool),
     "padded and cut": lambda x, i: torch.cat([x[i], x])[70:] + 1,
     "inside a sliced reduction": lambda x, i: x[i].sum(1)[:3],
     "overwritten": lambda x, i: x[i].fill_(1),

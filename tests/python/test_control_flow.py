@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from differential import assert_same, check
+from differential import assert_same, check, on_target
 
 import kcompile
 
@@ -310,11 +310,10 @@ def test_assert_and_raise_keep_their_types(target):
         return x.log()
 
     compiled = check(careful, POSITIVE, target=target)
-    device = "cuda" if target == "cuda" else "cpu"
     with pytest.raises(AssertionError, match=r"(?s)no zeros.*test_control_flow.py"):
-        compiled(torch.zeros(4, device=device))
+        compiled(on_target(torch.zeros(4), target))
     with pytest.raises(KeyError, match="negative"):
-        compiled(NEGATIVE.to(device))
+        compiled(on_target(NEGATIVE, target))
     assert kcompile.compilations(compiled) == 1
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from device_slips import watching
 from differential import on_target
 
 import kcompile
@@ -63,7 +64,8 @@ def test_gradients(name):
 def test_on_every_target(target):
     function, given = FUNCTIONS["weighted sum"], on_target(arguments(8), target)
     compiled = kcompile.compile(function, target=target, strict=True)
-    torch.testing.assert_close(gradients(compiled, *given), gradients(function, *given))
+    with watching(function, given, {}):
+        torch.testing.assert_close(gradients(compiled, *given), gradients(function, *given))
 
 
 def test_nothing_has_the_size_of_the_table():

@@ -242,9 +242,7 @@ def test_vector_atomics(width, dtype, lanes):
 
 def test_only_one_of_racing_stores_wins(gpu):
     put = kcompile.compile(lambda x, index, source: x.index_put((index,), source), target=gpu)
-    device = "cuda" if gpu == "cuda" else "cpu"
-    index = torch.arange(999, device=device) % 3
-    result = put(torch.full((4,), -1, device=device), index, torch.arange(999, device=device))
+    result = put(*on_target((torch.full((4,), -1), torch.arange(999) % 3, torch.arange(999)), gpu))
     assert (result[:3] % 3).tolist() == [0, 1, 2] and result[3] == -1
 
 
