@@ -12,6 +12,7 @@ from kcompile.backend import Backend, Code, Costs, Kernel, Runner
 from kcompile.backends.cpu import machine, tuning
 from kcompile.backends.cpu.code import CpuCode, CpuRunner
 from kcompile.backends.cpu.schedule import PASSES
+from kcompile.backends.cpu.schedule.drawing import DrawInLanes
 from kcompile.backends.cpu.schedule.grouping import GroupScatters
 from kcompile.backends.cpu.tiling import TileRows
 
@@ -24,7 +25,7 @@ class CpuBackend(Backend):
         return tuning.costs()
 
     def before_fusion(self) -> Sequence[ModulePass]:
-        return [GroupScatters()]
+        return [DrawInLanes(), GroupScatters()]
 
     def before_buffers(self) -> Sequence[ModulePass]:
         return [TileRows()]
@@ -44,4 +45,4 @@ class CpuBackend(Backend):
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:
-        return [GroupScatters, TileRows, *PASSES]
+        return [DrawInLanes, GroupScatters, TileRows, *PASSES]

@@ -60,6 +60,9 @@ NARROWEST_SORTED_ROW = 128  # Bytes. Sorting costs about 2 ns a key, which a row
 MOST_ROWS_PER_KEY = 4  # Every destination row is visited, so most should have something coming.
 KEYS_PER_THREAD = 8192  # Fewer do not pay for waking a thread.
 
+# ---- Random numbers ----
+FEWEST_DRAWS = 2048  # The library takes 5 to 10 ns a number, and moving the generator's state takes 20 microseconds.
+
 # ---- Shapes ----
 GOOD_ENOUGH = 0.6  # With this share of its lanes in use, a nest is not tried in other shapes.
 WORTH_KEEPING = 5  # A value that costs this much is kept for the next pass over its row.
