@@ -6,6 +6,7 @@
 
 Each op between the `scatter.nonzero` and its consumer is *widened* from the selected rows to all rows. That is sound
 where a row depends on no other row, and not on its own position. What then has no use is erased.
+Where the rows must be packed anyway, reading those is less work than a pass over all, and nothing is widened.
 """
 
 from __future__ import annotations
@@ -151,6 +152,19 @@ def _or_identity(combiner: str, given: DType, dtype: DType) -> Block:
     return body
 
 
+def _leaves_packed(selection: _Selection, values: list[SSAValue]) -> bool:
+    """Whether these selected rows, or others that come of them, reach a result or a library call."""
+    seen = set(values)
+    while values:
+        for user in (use.operation for use in values.pop().uses):
+            if not isinstance(user, tensor.TensorOp):
+                return True
+            if user.results[0] not in seen and selection.counts.intersection(sizes.symbols(user.type.shape)):
+                seen.add(user.results[0])
+                values.append(user.results[0])
+    return False
+
+
 def _predicate(block: Block, selection: _Selection) -> None:
     for op in block.ops:
         known = dict(selection.wide)
@@ -174,17 +188,19 @@ def _predicate(block: Block, selection: _Selection) -> None:
 
 
 def _visit(block: Block) -> None:
-    counts: dict[SSAValue, set[Size]] = {}
+    packed: dict[SSAValue, list[SSAValue]] = {}
     for op in block.ops:
         if isinstance(op, scatter.NonzeroOp):
             if isinstance(op.type.shape[0], Symbol) and type_of(op.mask).numel != 0:
-                counts.setdefault(op.mask, set()).add(op.type.shape[0])
+                packed.setdefault(op.mask, []).append(op.result)
         elif not isinstance(op, tensor.TensorOp | loops.KernelOp):
             for region in op.regions:
                 _visit(region.block)
     # The latest first: a mask may itself be computed from selected rows.
-    for mask, symbols in reversed(counts.items()):
-        _predicate(block, _Selection(mask, symbols))
+    for mask, positions in reversed(packed.items()):
+        selection = _Selection(mask, {type_of(value).shape[0] for value in positions})
+        if not _leaves_packed(selection, positions):
+            _predicate(block, selection)
 
 
 @dataclass(frozen=True)

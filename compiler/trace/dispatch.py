@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kcompile import limits
-from kcompile.trace import devices, generators, private, schemas, strides, transfers, views
+from kcompile.trace import devices, generators, private, repeats, schemas, strides, transfers, views
 from kcompile.trace.graph import Constant, Meta, Value, leaves, mapped, same_extents
 from kcompile.trace.overlap import check_writable
 from kcompile.trace.recorder import PLAIN_TYPES, Recorder, active
@@ -182,7 +182,8 @@ class Dispatch(private.TorchDispatchMode):
         return mapped(moved, args)
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, fresh = self._infer(op, args, kwargs)
+        with repeats.counting_once(self.recorder.scope, self.recorder.read, op, args):
+            result, fresh = self._infer(op, args, kwargs)
         items = list(leaves(result))
         if items and not any(isinstance(item, (Tensor, *SYMBOLIC)) for item in items) and result is not None:
             return result  # known without the data
@@ -206,6 +207,7 @@ class Dispatch(private.TorchDispatchMode):
         if metas and isinstance(first := metas[0], Meta) and devices.shown(first.device).type == "cuda":
             args, kwargs = transfers.with_literals_on(first.device, self.recorder, op, args, kwargs)
         node = self.recorder.emit(op, args, kwargs, metas, fresh & produced)
+        self.recorder.symbols.expect(node.binds, _counted(operands, items))
         if schemas.has_effect(node) or len({operand.meta.device for operand in node.operands}) > 1:
             self.recorder.scope.effects.append(node)
         values = iter(node.results)
@@ -369,6 +371,12 @@ class Dispatch(private.TorchDispatchMode):
         for tensor, value in zip(own, node.results, strict=False):
             self.recorder.own(tensor, value)
         return result, node.results[len(own) :]
+
+
+def _counted(operands: list[Tensor], results: list[Any]) -> list[Any]:
+    """The sizes of the tensor whose data decides how large the op's result is, if it does."""
+    masks = [operand for operand in operands if operand.dtype is torch.bool]
+    return list((masks or operands)[0].shape) if operands and isinstance(next(iter(results), None), Tensor) else []
 
 
 def _is_same_view(first: Tensor, second: Any) -> bool:

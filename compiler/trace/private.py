@@ -344,3 +344,12 @@ def has_fused_lstm(dtype: torch.dtype) -> bool:
 
 
 row_pointers = torch._convert_indices_from_coo_to_csr
+
+
+def selected_count(mask: Any) -> Any:
+    """The symbol that fake tensors have given to the number of a mask's true elements, or None."""
+    return mask.nonzero_memo
+
+
+def set_selected_count(mask: Any, count: Any) -> None:
+    mask.nonzero_memo = count

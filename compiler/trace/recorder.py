@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kcompile import limits
 from kcompile.errors import CompileError, Line, message
-from kcompile.trace import private, views
+from kcompile.trace import private, repeats, views
 from kcompile.trace.graph import (
     Bind,
     Control,
@@ -320,6 +320,8 @@ class Recorder:
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: Sequence[Any], binds: Any = ()
     ) -> Node:
         """Adds a node. A `Meta` among the results becomes a value; `binds` are the symbols that the node defines."""
+        if (key := repeats.key(target, args, kwargs, results)) in self.scope.repeatable:
+            return self.scope.repeatable[key]
         self.count += 1
         if self.count > limits.OPS:
             raise self.refusal(
@@ -336,6 +338,8 @@ class Recorder:
             definitions = self.scope.definitions
             node.needs = {symbol: definitions.get(symbol) for symbol in used - node.binds}
             definitions.update(dict.fromkeys(node.binds, node))
+        if key is not None:
+            self.scope.repeatable[key] = node
         return node
 
     def emit_traced(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +73,8 @@ class Scope:
     views: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # outer views, each with its twin taken in here
     effects: list[Node] = field(default_factory=list)
     definitions: dict[sympy.Symbol, Node] = field(default_factory=dict)
+    repeatable: dict[Hashable, Node] = field(default_factory=dict)  # by `repeats.key`
+    counts: dict[Value, Any] = field(default_factory=dict)  # how many elements each mask selects
     differentiated: Set[int] = frozenset()  # the ids of outer tensors that enter as needing a gradient, regardless
     closed: bool = False  # its inputs are final
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from kcompile.trace.private import ConstantSource, DimDynamic, PythonPrinter, Sh
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBERS = (bool, int, float, *SYMBOLIC)
-_TYPICAL, _LARGE = 1024, 2**31
+_TYPICAL, _LARGE, _NEIGHBOURS = 1024, 2**31, 32
 MODULES = {"builtins": builtins, "math": math, "operator": operator, "torch": torch}
 _KINDS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -68,6 +68,7 @@ class Symbols(ShapeEnv):
         self.in_use = False
         self._on_assumption = on_assumption
         self._hints: dict[sympy.Symbol, Any] = {}
+        self._expected: dict[sympy.Symbol, int] = {}
 
     def size(self, value: int) -> Any:
         """A backed size. It stands for 2 or more: 0 and 1 broadcast differently, and stay constants."""
@@ -133,7 +134,13 @@ class Symbols(ShapeEnv):
         if symbol in self._hints:
             return self._hints[symbol]
         upper = self.var_to_range[symbol].upper
-        return int(upper) if upper.is_Integer and 0 <= upper < _LARGE else _TYPICAL
+        return int(upper) if upper.is_Integer and 0 <= upper < _LARGE else self._expected.get(symbol, _TYPICAL)
+
+    def expect(self, symbols: Iterable[sympy.Symbol], shape: Sequence[Any]) -> None:
+        """Guesses sizes that count some elements of a tensor. Of a matrix of pairs, each row has only so many."""
+        for symbol in symbols if shape else ():
+            extents = list(map(self.estimate, shape))
+            self._expected[symbol] = max(min(math.prod(extents), _NEIGHBOURS * max(extents)), _TYPICAL)
 
     def wrap(self, symbol: sympy.Symbol) -> Any:
         kind, wrapper = (int, torch.SymInt) if symbol.is_integer else (float, torch.SymFloat)
