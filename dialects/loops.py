@@ -24,6 +24,7 @@ from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
     operand_def,
+    opt_operand_def,
     opt_prop_def,
     prop_def,
     region_def,
@@ -378,19 +379,25 @@ class UpdateOp(ResultAccessOp):
 class GroupOp(KernelOp):
     """A stable counting sort: positions `order[offsets[k]:offsets[k + 1]]` of `keys` hold the key k.
 
-    `mode` is that of `loops.bound`: every key is checked against the number of groups.
+    `mode` is that of `loops.bound`: every key is checked against the number of groups. Where something is `carried`,
+    `order` holds its elements at those positions, in place of the positions. Only the CPU's passes ask for that.
     """
 
     name = "loops.group"
     keys = operand_def(TensorType)
+    carried = opt_operand_def(TensorType)
     offsets = result_def(TensorType)
     order = result_def(TensorType)
     mode = prop_def(StringAttr)
-    assembly_format = untyped("custom<Bare>($mode) $keys attr-dict `:` type($offsets) `,` type($order)")
+    assembly_format = untyped(
+        "custom<Bare>($mode) $keys (`carrying` $carried^)? attr-dict `:` type($offsets) `,` type($order)"
+    )
 
     def verify_(self) -> None:
         keys, offsets, order = (type_of(value) for value in (self.keys, self.offsets, self.order))
         require(keys.rank == offsets.rank == 1 and order.shape == keys.shape, "a group sorts one row of keys")
+        fits = self.carried is None or type_of(self.carried).data[:2] == order.data[:2]
+        require(fits, "what a group carries has the dtype and the length of its order")
         require(self.mode.data in scalars.RAISING_MODES, "a group must check its keys")
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from kcompile.dialects import loops, scalars, sizes
+from kcompile.dialects.queries import raises
 from kcompile.dialects.schedule import (
     ATTRIBUTES,
+    KeepOp,
     KernelPlan,
     LoopPlan,
     OpPlan,
@@ -105,6 +107,33 @@ def longest_hold(update: loops.UpdateOp) -> int:
     return [*moves, True].index(True)
 
 
+def guard_of(loop: loops.LoopOp) -> SSAValue | None:
+    """A mask from outside the loop without which the loop does nothing."""
+    effects = [op for op in loop.walk() if isinstance(op, loops.UpdateOp | KeepOp | loops.ScanOp) or raises(op)]
+    masks = {op.mask if isinstance(op, loops.UpdateOp | scalars.BoundOp) else None for op in effects}
+    mask = masks.pop() if len(masks) == 1 and not loop.results else None
+    return None if mask is None or loop.is_ancestor(mask.owner) else mask
+
+
+def skipped_by(select: Operation) -> list[Operation]:
+    """The ops that run only if a lane of the select takes their value."""
+    found = [select]
+    while len(found) <= OpPlan.of(select).skips and (before := found[-1].prev_op) is not None:
+        found.append(before)
+    return found[:0:-1]
+
+
+def _may_skip(select: scalars.ApplyOp) -> bool:
+    ops = skipped_by(select)
+    uses = [use for op in ops for value in op.results for use in value.uses if use.operation not in ops]
+    is_pure = not any(op.regions or raises(op) or isinstance(op, loops.UpdateOp | KeepOp | loops.ScanOp) for op in ops)
+    return (
+        select.function.data == "select"
+        and is_pure
+        and [(use.operation, use.index > 0) for use in uses] == [(select, True)]
+    )
+
+
 def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]]:
     """Each is an op, whether it is sound, and what is wrong with it if not."""
     for op in kernel.walk():
@@ -139,8 +168,12 @@ def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]
         elif isinstance(op, loops.UpdateOp) and "schedule" in op.attributes:
             yield op, OpPlan.of(op).held <= longest_hold(op), "an update cannot be held across a loop that moves it"
             yield op, OpPlan.of(op).way is not Way.RUNS or op.combiner != "set", "only accumulations combine in runs"
+            overwrites = op.combiner == "set" and op.is_indirect
+            yield op, not (OpPlan.of(op).at_once and overwrites), "overwriting scatters keep their order"
         elif isinstance(op, scalars.ReadOp) and OpPlan.of(op).way is Way.TABLE:
             yield op, isinstance(op.accessed.numel, int) and op.accessed.is_dense, "a table is dense and of fixed size"
+        elif isinstance(op, scalars.ApplyOp) and OpPlan.of(op).skips:
+            yield op, _may_skip(op), "a select may skip only ops without effects, which give just one of its choices"
 
 
 def _of_tiles(tiles: TilesOp, plan: KernelPlan) -> Iterator[tuple[Operation, object, str]]:
@@ -173,6 +206,7 @@ def _of_loop(loop: loops.LoopOp, kernel: KernelPlan) -> Iterator[tuple[object, s
     plan, ops, around = LoopPlan.of(loop), list(loop.body.block.ops), [*map(LoopPlan.of, loops_around(loop))]
     counts = (plan.lanes, plan.tail_lanes, plan.team, plan.strands)
     yield all(n > 0 and n.bit_count() == 1 for n in counts), "lanes, teams and strands come in powers of two"
+    yield not plan.guarded or guard_of(loop) is not None, "a guarded loop does all that it does under one outer mask"
     is_fixed = not loop.is_ragged and isinstance(loop.extent, int)
     yield plan.tail is not Tail.STEP or is_fixed, "the tail's length is unknown"
     if plan.lanes > 1 and not kernel.block:

@@ -139,6 +139,7 @@ class KernelPlan(Plan):
 
     threads: Size = 1  # how many of a CPU's threads the work can pay for
     block: int = 0  # the threads in each block of a GPU
+    in_parts: bool = False  # the work is cut for that many threads, however few there are to run it
     results: tuple[ResultPlan, ...] = ()  # one for each, or none if they all have the default
     multiples: tuple[Multiple, ...] = ()
     stream_from: int = 0
@@ -163,6 +164,7 @@ class LoopPlan(Plan):
     in_flight: int = 1  # steps that a GPU's thread makes together, so that their loads overlap
     skewed: bool = False  # vectors begin where the row's place in a dense matrix is aligned, and the ends go singly
     each_lane: bool = False  # a fold inside a loop with lanes runs for one of them after another
+    guarded: bool = False  # it runs only where the one mask of all its updates holds
     wide: bool = False  # a fold sums f32 in f64
 
 
@@ -174,6 +176,8 @@ class OpPlan(Plan):
     held: int = 0  # an update accumulates in a register throughout so many of the loops around it
     wide: bool = False  # that register, or a scan's, is f64
     owner: bool = False  # this bound gives the row that decides which thread runs the iteration
+    skips: int = 0  # so many ops before a select give one of its choices, and run only if a lane takes that
+    at_once: bool = False  # an update is made where it stands, and not with the others at the end of its block
     each_lane: bool = False  # a prefetch is made for one lane after another
 
 

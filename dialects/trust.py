@@ -53,6 +53,8 @@ def _may_fit(value: SSAValue, size: sizes.Size, is_the_index: bool) -> bool:
 def _sources(value: SSAValue) -> list[SSAValue] | None:
     """The values whose magnitude can show in this one; None if it comes from outside."""
     op = value.owner if isinstance(value, OpResult) else value.owner.parent_op()
+    if isinstance(op, loops.GroupOp) and value is op.order and op.carried is not None:
+        return None
     if value.type == INDEX or dtype_of(value) is DType.BOOL or isinstance(op, loops.GroupOp):
         return []
     if isinstance(op, loops.NestOp) and isinstance(value, OpResult):

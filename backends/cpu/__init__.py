@@ -11,9 +11,10 @@ from xdsl.passes import ModulePass
 from kcompile.backend import Backend, Code, Costs, Kernel, Runner
 from kcompile.backends.cpu import machine, tuning
 from kcompile.backends.cpu.code import CpuCode, CpuRunner
-from kcompile.backends.cpu.schedule import PASSES
+from kcompile.backends.cpu.schedule import PASSES, FixParts
 from kcompile.backends.cpu.schedule.drawing import DrawInLanes
 from kcompile.backends.cpu.schedule.grouping import GroupScatters
+from kcompile.backends.cpu.schedule.ordering import ReadInOrder
 from kcompile.backends.cpu.tiling import TileRows
 
 
@@ -28,10 +29,10 @@ class CpuBackend(Backend):
         return [DrawInLanes(), GroupScatters()]
 
     def before_buffers(self) -> Sequence[ModulePass]:
-        return [TileRows()]
+        return [ReadInOrder(), TileRows()]
 
     def schedule(self) -> Sequence[ModulePass]:
-        return [step() for step in PASSES]
+        return [*(step() for step in PASSES), *[FixParts()] * torch.are_deterministic_algorithms_enabled()]
 
     def generate(self, kernels: Sequence[Kernel]) -> Code:
         return CpuCode(kernels)
@@ -45,4 +46,4 @@ class CpuBackend(Backend):
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:
-        return [DrawInLanes, GroupScatters, TileRows, *PASSES]
+        return [DrawInLanes, GroupScatters, ReadInOrder, TileRows, *PASSES, FixParts]

@@ -112,6 +112,8 @@ def _name_of(host: Processor) -> str:
 def function_attributes(processor: Processor) -> str:
     tuning = f' "tune-cpu"="{_name_of(processor)}"' if processor is host() or processor.is_tuned else ""
     width = 8 * processor.vector_bytes
+    # Unless it is told to, LLVM spills vectors to places that straddle two cache lines.
+    tuning += "" if processor.is_arm else f' alignstack({processor.vector_bytes}) "stackrealign"'
     return f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"{tuning}'
 
 

@@ -81,10 +81,18 @@ GATHER, SCATTER = 5.0, 5.5  # For each lane. On Zen 4, a loop of nothing else ru
 NARROW_SCATTER = 9.0  # Narrower vectors save less: on Zen 3, assembling a matrix is 1.4 times as fast without lanes.
 LATENCY = 6  # A scalar accumulation waits for the one before it.
 APART = 1.15  # Running a fold for each lane in turn must save more than a little.
+MOST_WAITING_STORES = 6  # More values than this, kept for the end of a body, push others out of the registers.
 MOST_LANES = 64  # A mask must fit an integer.
 MOST_RAGGED_WEIGHT = 800  # Vectors times instructions in one step around a ragged fold, past which registers spill.
 
+# ---- Masks ----
+WORTH_SKIPPING = 12  # The cost of an exponential. Testing a mask and branching takes about three.
+SHORTEST_SKIPPING_LOOP = 128  # In a shorter row, few whole vectors are hidden.
+STEPS_AFTER_A_MASK = 4  # Softmax scales, subtracts the maximum and takes the exponential.
+
 # ---- Threads ----
+FIXED_PARTS = 16  # In deterministic mode, sums are cut into at most so many. Each takes a copy of the result.
+OWNERS_SCAN = 4  # What a thread spends on an iteration whose row another owns.
 WORK_PER_THREAD = 30_000  # Waking the team costs about this much.
 BRIEF = 10_000  # Letting go of Python's lock, and getting it back, can cost more.
 COPY_COST = 2  # For each element of a private copy: filling it, and merging it from another core's cache.
@@ -106,7 +114,8 @@ LEAST_STRANDED = 4096  # Iterations. A shorter loop does not repay the longer co
 DISTANCE = 20  # Iterations. Measured on rows of 256 bytes from a 50 MB table, 16 to 24 are best.
 MOST_STREAMED_ROWS = 8  # With AVX2, streaming eleven rows side by side made a kernel a third slower.
 ROWS_AHEAD_BYTES, STREAM_AHEAD, COLUMN_AHEAD = 8192, 4096, 512  # The processor stops at the end of a 4 KB page.
-SHORT_ROW, JUMPS_AHEAD, MOST_PIECES = 1024, 8, 4  # 8 rows ahead, a transposition of heads is 1.5 times as fast.
+PAGE, MOST_PIECES = 4096, 32  # A long body hides no wait, so all the lines of its row are asked for.
+SHORT_ROW, JUMPS_AHEAD = 1024, 4  # 4 rows ahead, a transposition of heads is 1.5 times as fast.
 SMALLEST_TENSOR = 1 << 20  # A smaller one stays in the second-level cache.
 MOST_LINES = 8  # The processor follows a longer row by itself.
 LONGEST_ADDRESS = 24  # Nodes. A longer one costs more to compute twice than the wait.

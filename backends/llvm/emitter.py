@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.backends.llvm.arithmetic import Arithmetic
 from kcompile.backends.llvm.function import TRUE, Value, constant
-from kcompile.dialects import loops, procedures, scalars, schedule
+from kcompile.dialects import loops, procedures, races, scalars, schedule
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import dtype_of
 
@@ -64,7 +64,7 @@ class Memory(Protocol):
         """A read, a procedure's load or store, or a kept row."""
 
     def update(self, ops: Sequence[loops.UpdateOp], steps: Sequence[Any]) -> None:
-        """The updates of a block come together, after all that it reads."""
+        """The updates of a block come together, after all that it reads, unless one is planned `at_once`."""
 
 
 class Loops(Protocol):
@@ -81,11 +81,33 @@ class Emitter:
     control: Loops
 
     def block(self, block: Block, steps: Sequence[Step]) -> None:
-        for op in block.ops:
+        updates = []
+        selects = (op for op in block.ops if isinstance(op, scalars.ApplyOp) and op.attributes)
+        skipped = {inner for op in selects for inner in races.skipped_by(op)}
+        for op in (op for op in block.ops if op not in skipped):
             self.frame.locate(op)
-            if not isinstance(op, loops.UpdateOp | loops.YieldOp):
+            if isinstance(op, loops.UpdateOp):
+                self.memory.update([op], steps) if schedule.OpPlan.of(op).at_once else updates.append(op)
+            elif op.prev_op in skipped:
+                self.lazy_select(op, *steps)
+            elif not isinstance(op, loops.YieldOp):
                 self.op(op, steps)
-        self.memory.update([op for op in block.ops if isinstance(op, loops.UpdateOp)], steps)
+        self.memory.update(updates, steps)
+
+    def lazy_select(self, op: Operation, step: Step) -> None:
+        code, (condition, then, otherwise), skipped = self.code, op.operands, races.skipped_by(op)
+        is_then = then.owner in skipped
+        wanted = code.any(step.values[condition] if is_then else code.apply("not", step.values[condition]))
+        before = code.block
+        with code.when(wanted):
+            for inner in (*skipped, op):
+                self.op(inner, [step])
+            with code.at(before):
+                result = code.variable(
+                    code.splat(step.values[otherwise if is_then else then], step.values[op.results[0]].lanes)
+                )
+            code.set(result, step.values[op.results[0]])
+        step.values[op.results[0]] = code.get(result)
 
     def op(self, op: Operation, steps: Sequence[Step]) -> None:
         if isinstance(op, _OF_MEMORY):

@@ -16,6 +16,7 @@ from kcompile.nests.rewriting import Rewrite, first_variable
 from kcompile.nests.scalars import (
     FALSE,
     TRUE,
+    Apply,
     Final,
     Fold,
     Node,
@@ -229,17 +230,20 @@ def merged_fold(fold: Fold) -> Node | None:
 def unrolled_fold(fold: Fold) -> Node | None:
     """The fold as straight-line code, or None where that would lose a check."""
     assert isinstance(fold.variable.extent, int) and not fold.is_ragged
-    total = None
+    is_sum = fold.combiner == "add" and fold.dtype.is_float
+    # A sum starts from +0.0, which a sum of negative zeros must show.
+    total: Node | None = build.constant(0.0, fold.dtype) if is_sum else None
     checks = effects(Update((*fold.free, fold.variable), (), fold.value))
     for position in range(fold.variable.extent):
         at = Rewrite({fold.variable: position})
         value = at(fold.value)
         if checks and lost_checks(map(at, checks), Update(tuple(fold.free), (), value)):
             return None
-        total = value if total is None else build.apply(fold.combiner, total, value)
-    assert total is not None
-    # A sum starts from +0.0, which a sum of negative zeros must show.
-    return total + 0.0 if fold.combiner == "add" and fold.dtype.is_float else total
+        if is_sum and total is not None and isinstance(value, Apply) and value.function == "mul":
+            total = build.apply("fma", *value.operands, total)
+        else:
+            total = value if total is None else build.apply(fold.combiner, total, value)
+    return total
 
 
 def as_view(update: Update, type: TensorType) -> launches.ViewOp | None:

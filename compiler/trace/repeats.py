@@ -33,7 +33,7 @@ def key(target: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Seque
     return target, _spelled((args, tuple(kwargs.items()), layouts))
 
 
-def _spelled(item: Any) -> Hashable:
+def _spelled(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return tuple(map(_spelled, item))
     if isinstance(item, SYMBOLIC):

@@ -51,6 +51,7 @@ class Frame:
         self.abandon = code.new_block("abandon")
         """Where a thread goes after a failed check."""
         self.abandon.terminator = "ret void"
+        self.rounds = _Rounds(self) if self.is_threaded and KernelPlan.of(kernel.op).in_parts else None
 
     def slot(self, number: int) -> str:
         return self.code.register(f"getelementptr i64, ptr %block, i64 {number}")
@@ -100,15 +101,20 @@ class Frame:
         code = self.code
         outer, after = self.abandon, code.new_block("phase_end")
         self.abandon = after
-        yield
+        with self.in_turn():
+            yield
         code.jump(after)
         self.abandon, code.block = outer, after
 
+    def in_turn(self) -> contextlib.AbstractContextManager[None]:
+        """Around all that a kernel in parts writes."""
+        return self.rounds.present() if self.rounds else contextlib.nullcontext()
+
     def barrier(self) -> None:
-        code = self.code
-        if self.is_threaded:
-            with code.when(code.apply("gt", self.threads, 1)):
-                code.call("GOMP_barrier", "void", [])
+        if self.rounds:
+            self.rounds.barriers += 1
+        elif self.is_threaded:
+            _wait(self.code)
 
     def on_first_thread(self) -> contextlib.AbstractContextManager[None]:
         return self.code.when(self.code.apply("eq", self.thread, 0)) if self.is_threaded else contextlib.nullcontext()
@@ -149,12 +155,53 @@ class Frame:
         code = self.code
         name, count = self.kernel.name, len(self.kernel.tensors)
         attributes = machine.function_attributes(code.processor)
+        if self.rounds:
+            self.rounds.close()
         code.finish("ret void")
         tensors = "".join(f", ptr noalias %t{number}" for number in range(count))
         code.define(
             f"{name}.body", f"internal void @{name}.body(ptr %block, i64 %thread, i64 %threads{tensors}) {attributes}"
         )
         define_entry(code.module, name, count, self.is_threaded, attributes)
+
+
+def _wait(code: Core) -> None:
+    with code.when(code.apply("gt", Value("%threads", DType.I64), 1)):
+        code.call("GOMP_barrier", "void", [])
+
+
+def parts(kernel: Operation, team: Size) -> Size:
+    """How many threads the kernel takes there to be, when so many run it."""
+    plan = KernelPlan.of(kernel)
+    return sizes.maximum(plan.threads, 1) if plan.in_parts else team
+
+
+class _Rounds:
+    """Runs a kernel that is cut into a fixed number of parts, on a team of any size, with the same bits.
+
+    Each thread stands in for several. It goes through the whole body once for each of them and each stretch between
+    two barriers, and does only what belongs to that stretch.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        self.code, self.barriers, self.loops = frame.code, 0, contextlib.ExitStack()
+        code, first, team = frame.code, frame.thread, frame.threads
+        frame.threads = frame.extent(parts(frame.kernel.op, 1))
+        self.stretch = code.variable(constant(0))
+        self.again = self.loops.enter_context(code.repeat())
+        self.parts = contextlib.ExitStack()
+        frame.thread = self.parts.enter_context(code.loop(first, frame.threads, team))
+
+    def present(self) -> contextlib.AbstractContextManager[None]:
+        return self.code.when(self.code.apply("eq", self.code.get(self.stretch), self.barriers))
+
+    def close(self) -> None:
+        code = self.code
+        self.parts.close()
+        _wait(code)
+        code.set(self.stretch, following := code.apply("add", code.get(self.stretch), 1))
+        self.again.append(code.apply("le", following, self.barriers))
+        self.loops.close()
 
 
 def define_entry(module: Module, name: str, count: int, is_threaded: bool, attributes: str) -> None:

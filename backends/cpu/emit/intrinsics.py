@@ -37,6 +37,9 @@ class Core(Arithmetic):
         return right if left is None else left if right is None else self.apply("and", left, right)
 
     def primitive(self, function: str, operands: Sequence[Value], dtype: DType) -> Value:
+        if function == "fma":  # Without the instruction, an exact one would be a call for each lane.
+            lanes = max(operand.lanes for operand in operands)
+            return self.intrinsic("fmuladd", *(self.splat(operand, lanes) for operand in operands))
         # LLVM fuses a product with a sum only if both allow it, and only accumulating sums do.
         may_fuse = function == "mul" and dtype.is_float
         return self.binary("fmul contract", *operands) if may_fuse else super().primitive(function, operands, dtype)

@@ -214,9 +214,9 @@ def spilled_address(code: Core, addresses: str, lane: Value) -> str:
 
 
 def prefetch(code: Core, place: Place) -> None:
-    """Into the second-level cache, which can wait for more lines at once than the first: a third faster."""
+    """Into the first-level cache. On Zen 5, asking only for the second makes some kernels take half as long again."""
     if place.step in (0, 1):
         per_line = 64 // place.dtype.itemsize
         for start in range(0, place.lanes if place.step else 1, per_line):
             address = code.element(place.pointer, place.dtype, code.apply("add", place.offset, start))
-            code.call("llvm.prefetch.p0", "void", [f"ptr {address}", "i32 0", "i32 2", "i32 1"])
+            code.call("llvm.prefetch.p0", "void", [f"ptr {address}", "i32 0", "i32 3", "i32 1"])

@@ -12,7 +12,7 @@ from kcompile.backends.cpu.emit.accesses import VectorMemory
 from kcompile.backends.cpu.emit.lanes import Piece, VectorStep
 from kcompile.backends.llvm.emitter import Emitter
 from kcompile.backends.llvm.function import TRUE, Value, Variable, constant, constants, neutral
-from kcompile.dialects import loops, primitives, scalars, schedule
+from kcompile.dialects import loops, primitives, races, scalars, schedule
 from kcompile.dialects.queries import captured
 from kcompile.dialects.schedule import LoopPlan, OpPlan, Sharing, Tail
 from kcompile.dialects.types import DType, dtype_of
@@ -25,7 +25,10 @@ class VectorLoops:
 
     def run(self, emitter: Emitter, op: Operation, steps: Sequence[VectorStep]) -> None:
         (step,) = steps
-        if isinstance(op, loops.ForOp):
+        if isinstance(op, loops.ForOp) and LoopPlan.of(op).guarded and (mask := races.guard_of(op)):
+            with self.code.when(self.code.any(step.values[mask])):
+                self.for_loop(emitter, op, step)
+        elif isinstance(op, loops.ForOp):
             self.for_loop(emitter, op, step)
         elif isinstance(op, loops.ScanOp):
             self.scan(op, step)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 
 from kcompile.backends.cpu.emit.accesses import VectorMemory
-from kcompile.backends.cpu.emit.frame import Frame, padded_bytes
+from kcompile.backends.cpu.emit.frame import Frame, padded_bytes, parts
 from kcompile.backends.cpu.emit.lanes import LaneIndices, VectorStep
 from kcompile.backends.cpu.emit.loads import Place
 from kcompile.backends.cpu.emit.loops import VectorLoops
@@ -38,7 +38,7 @@ def _spared(nest: loops.KernelOp) -> int:
 
 def scratch(nest: loops.KernelOp, threads: Size) -> Size:
     """The bytes of scratch memory for a team of so many threads."""
-    return _copies(nest)[-1][0] * (threads - _spared(nest))
+    return _copies(nest)[-1][0] * (parts(nest, threads) - _spared(nest))
 
 
 def emit(frame: Frame) -> None:
@@ -94,26 +94,31 @@ class Results:
             number = init if isinstance(init, int | float) else None
             if target not in self.copies:
                 if number is not None:
-                    self.fill(pointer, constant(number, dtype), *self.frame.share_of(count, 64))
+                    self.start_with(pointer, constant(number, dtype), *self.frame.share_of(count, 64))
                     must_wait = True
             elif (kept_as := self.copies[target][1]) is not dtype:
                 pointer, dtype = self.copy_of(target, self.frame.thread), kept_as
-                self.fill(pointer, constant(-0.0, dtype), constant(0), count)
+                self.start_with(pointer, constant(-0.0, dtype), constant(0), count)
             else:
                 nothing = neutral(self.combiner(target), dtype)
                 pointer = code.register(
                     f"select {is_first}, ptr {pointer}, ptr {self.copy_of(target, self.frame.thread)}"
                 )
                 if number is None:
-                    self.fill(pointer, nothing, constant(0), code.apply("select", is_first, 0, count))
+                    self.start_with(pointer, nothing, constant(0), code.apply("select", is_first, 0, count))
                 else:
-                    self.fill(pointer, code.select(is_first, constant(number, dtype), nothing), constant(0), count)
+                    first = code.select(is_first, constant(number, dtype), nothing)
+                    self.start_with(pointer, first, constant(0), count)
             places.append(Place(pointer, dtype))
         if must_wait:
             self.frame.barrier()
         least = self.plan.stream_from
         is_large = code.apply("ge", self.frame.extent(self.kernel.moved_bytes), least) if least else None
         return [at._replace(streams=is_large) if self.plan.result(k).streamed else at for k, at in enumerate(places)]
+
+    def start_with(self, pointer: str, value: Value, start: Value, stop: Value) -> None:
+        with self.frame.in_turn():
+            self.fill(pointer, value, start, stop)
 
     def in_vectors(self, start: Value, stop: Value, step: Callable[[Value, int], None], count: int | None) -> None:
         code, lanes, end = self.code, self.code.processor.lanes, start
@@ -140,9 +145,9 @@ class Results:
         for target in targets:
             count = type_of(self.nest.results[target]).numel
             share = self.frame.share_of(self.frame.extent(count), 64)
-            self.in_vectors(
-                *share, self.merger(target, self.plan.result(target).wide), count if isinstance(count, int) else None
-            )
+            merge = self.merger(target, self.plan.result(target).wide)
+            with self.frame.in_turn():
+                self.in_vectors(*share, merge, count if isinstance(count, int) else None)
 
     def merger(self, target: int, is_wide: bool) -> Callable[[Value, int], None]:
         code = self.code

@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from kcompile.backends.cpu.emit import nests, products
 from kcompile.backends.cpu.emit.accesses import VectorMemory
-from kcompile.backends.cpu.emit.frame import Frame, padded_bytes
+from kcompile.backends.cpu.emit.frame import Frame, padded_bytes, parts
 from kcompile.backends.cpu.emit.lanes import LaneIndices, VectorStep
 from kcompile.backends.cpu.emit.loads import Place
 from kcompile.backends.cpu.emit.loops import VectorLoops
@@ -50,7 +50,7 @@ def _workspace(tiles: TilesOp) -> tuple[dict[Operation | SSAValue, int], int]:
 
 
 def scratch(tiles: TilesOp, threads: Size) -> Size:
-    return nests.scratch(tiles, threads) + threads * _workspace(tiles)[1]
+    return nests.scratch(tiles, threads) + parts(tiles, threads) * _workspace(tiles)[1]
 
 
 def emit(frame: Frame) -> None:
@@ -64,15 +64,16 @@ def emit(frame: Frame) -> None:
     addresses = {key: code.element(workspace, DType.U8, constant(start)) for key, start in starts.items()}
     for op in tiles.stages:
         if isinstance(op, ProductOp) and ProductPlan.of(op).packed and not op.sums_rows:
-            products.pack(frame, op, addresses[op])
-    parts = {value for value, combiner in zip(tiles.yielded, tiles.combiners, strict=True) if combiner.data != "set"}
+            with frame.in_turn():
+                products.pack(frame, op, addresses[op])
+    totals = {value for value, combiner in zip(tiles.yielded, tiles.combiners, strict=True) if combiner.data != "set"}
     first, stop = frame.share_of(frame.extent(tiles.extent), 1)
     with frame.phase(), code.loop(first, stop, tile) as start:
         frame.symbols[tiles.start] = start
         frame.symbols[tiles.rows] = code.apply("min", code.apply("sub", stop, start), tile)
 
         def place(value: SSAValue) -> Place:
-            if value in parts:
+            if value in totals:
                 return places[value]
             if value not in places:
                 return Place(addresses[value], dtype_of(value))
@@ -93,7 +94,7 @@ def emit(frame: Frame) -> None:
                 products.multiply(frame, op, addresses[op])
             elif isinstance(op, loops.NestOp):
                 for value, init, at in zip(op.results, op.inits, destinations, strict=True):
-                    if value not in parts and isinstance(init, int | float):
+                    if value not in totals and isinstance(init, int | float):
                         results.fill(
                             at.pointer, constant(init, at.dtype), constant(0), frame.extent(type_of(value).numel)
                         )

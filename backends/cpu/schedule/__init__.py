@@ -2,7 +2,7 @@
 
 `cpu-schedule` shapes a nest's loops and gives them lanes and threads, and `cpu-plan-tiles` does so for tiles of rows.
 `cpu-plan-loops` and `cpu-plan-accesses` then say how each loop ends and accumulates, and how each access reaches
-memory. `tuning` holds the constants of them all.
+memory. In deterministic mode, `cpu-fix-parts` follows. `tuning` holds the constants of them all.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from xdsl.passes import ModulePass
 
 from kcompile.backend import Kernel
 from kcompile.backends.cpu import machine
-from kcompile.backends.cpu.schedule import accesses, choosing, loop_plans, tiles
+from kcompile.backends.cpu.schedule import accesses, choosing, loop_plans, sharing, tiles
 from kcompile.dialects.host import hints_around
 from kcompile.dialects.launches import LaunchOp
 from kcompile.dialects.queries import outermost, runs_on
@@ -48,6 +48,15 @@ class PlanLoops(_KernelPass):
 
 class PlanAccesses(_KernelPass):
     name, plan = "cpu-plan-accesses", staticmethod(accesses.plan)
+
+
+@dataclass(frozen=True)
+class FixParts(ModulePass):
+    name = "cpu-fix-parts"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for launch in [launch for launch in outermost(op, LaunchOp) if runs_on(launch.kernel, "cpu")]:
+            sharing.fix_parts(launch.kernel)
 
 
 PASSES = (ScheduleCpu, PlanTiles, PlanLoops, PlanAccesses)

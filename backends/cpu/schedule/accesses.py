@@ -1,6 +1,7 @@
 """`cpu-plan-accesses`: expects planned loops, and says how the lanes of each read and update reach memory.
 
-It also chooses the results that are stored past the caches, and drops the prefetches that would not pay.
+It also chooses the results that are stored past the caches and the work that masks skip, and drops the prefetches that
+would not pay.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.backend import Kernel
 from kcompile.backends.cpu import neighbours, tuning
-from kcompile.dialects import loops, races, scalars, schedule
+from kcompile.backends.cpu.schedule import skipping
+from kcompile.dialects import launches, loops, races, scalars, schedule
 from kcompile.dialects.schedule import KernelPlan, LoopPlan, OpPlan, Way
 from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import dtype_of
@@ -22,6 +24,8 @@ def plan(kernel: Kernel, vector_bytes: int) -> None:
     stages = kernel.op.stages if isinstance(kernel.op, TilesOp) else [kernel.op]
     for region in (region for stage in stages for region in stage.regions):
         _Lanes().block(region.block)
+    _store_early(kernel)
+    skipping.plan(kernel.op, kernel.hints)
     # A kernel that moves more than the caches hold gains nothing from leaving its results in them.
     moved, least = kernel.moved_bytes, tuning.streamed_bytes()
     if isinstance(kernel.op, loops.NestOp) and vector_bytes >= 32 and (not isinstance(moved, int) or moved >= least):
@@ -35,6 +39,23 @@ def plan(kernel: Kernel, vector_bytes: int) -> None:
             results.append(replace(KernelPlan.of(kernel.op).result(target), streamed=streamed))
         if any(result.streamed for result in results):
             KernelPlan.amend(kernel.op, results=tuple(results), stream_from=least)
+
+
+def _store_early(kernel: Kernel) -> None:
+    """Values that all wait for the end of a long body would not fit into the registers."""
+    read = {op.operands[0] for op in kernel.op.walk() if isinstance(op, scalars.ReadOp | launches.ViewOp)}
+    if not read.isdisjoint(kernel.launch.buffers):
+        return  # A result takes the place of an operand.
+    for loop in [op for op in kernel.op.walk() if isinstance(op, loops.ForOp) and LoopPlan.of(op).lanes > 1]:
+        updates = [op for op in loop.body.block.ops if isinstance(op, loops.UpdateOp)]
+        is_plain = all(OpPlan.of(op) == OpPlan() and (op.combiner != "set" or not op.is_indirect) for op in updates)
+        if is_plain and len(updates) > tuning.MOST_WAITING_STORES:
+            places = {op: place for place, op in enumerate(loop.body.block.ops)}
+            for update in reversed(updates):
+                sources = [value.owner for value in update.operands if value.owner in places]
+                if isinstance(last := max(sources, key=places.__getitem__, default=None), Operation):  # type: ignore[arg-type]
+                    loop.body.block.insert_op_after(loop.body.block.detach_op(update), last)
+                    OpPlan.amend(update, at_once=True)
 
 
 @dataclass

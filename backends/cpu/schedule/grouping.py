@@ -22,7 +22,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kcompile.backends.cpu import tuning
 from kcompile.backends.cpu.tiling.stages import follows_a_product
-from kcompile.dialects import loops, primitives, scalars, sizes
+from kcompile.dialects import host, loops, primitives, scalars, sizes
 from kcompile.dialects.host import hints_around
 from kcompile.dialects.queries import outermost, runs_on
 from kcompile.dialects.sizes import Size
@@ -58,6 +58,8 @@ class GroupScatters(ModulePass):
                 nest = read_nest(nest_op)
                 # Tiles take the rows in their own order, and then need no tensor of them all.
                 if (rows := _as_rows(nest.results[0])) and not follows_a_product(nest_op, nest):
+                    if _may_touch_few_rows(nest_op, rows):
+                        continue
                     scatters.setdefault((nest_op.parent, rows.key), []).append((nest_op, nest, rows))
         for found in scatters.values():
             first, hints = found[0][0], hints_around(found[0][0])
@@ -76,6 +78,25 @@ class GroupScatters(ModulePass):
                 assert rows is not None
                 with at_line(nest.line):
                     replace_nest(nest_op, Nest([_gathered(rows, nest.results[0], group)], nest.checks))
+
+
+def _may_touch_few_rows(op: loops.NestOp, rows: _Rows) -> bool:
+    """Whether it updates a tensor in place, and a later call may reach only a few of its rows. A gather visits all."""
+    if not isinstance(op.inits[0], SSAValue) or sizes.non_negative(
+        tuning.MOST_ROWS_PER_KEY * rows.edge.extent - rows.key.size
+    ):
+        return False
+    return _outlasts_the_block(op.results[0])
+
+
+def _outlasts_the_block(value: SSAValue) -> bool:
+    """Whether it is written to an argument or carried round a loop, perhaps after more updates in place."""
+    return any(
+        isinstance(user := use.operation, host.WriteOp)
+        or (isinstance(user, host.YieldOp) and isinstance(user.parent_op(), host.WhileOp | host.IfOp))
+        or (isinstance(user, loops.NestOp) and any(map(_outlasts_the_block, user.results)))
+        for use in value.uses
+    )
 
 
 def _counts(op: loops.NestOp, rows: _Rows) -> bool:
@@ -129,6 +150,11 @@ def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
     return row_bytes >= tuning.NARROWEST_SORTED_ROW and is_large and groups <= tuning.MOST_ROWS_PER_KEY * keys
 
 
+def given(tensor: SSAValue, at: Size, limit: Size) -> Size:
+    """An index that the compiler made, and that needs no check."""
+    return build.bound(build.read(tensor, [at]), limit, "given")
+
+
 def _group(rows: _Rows, before: loops.NestOp) -> loops.GroupOp:
     count, device = rows.edge.extent, "cpu"
     value = rows.key.value
@@ -150,9 +176,6 @@ def _group(rows: _Rows, before: loops.NestOp) -> loops.GroupOp:
 
 def _gathered(rows: _Rows, result: Result, group: loops.GroupOp) -> Result:
     count = rows.edge.extent
-
-    def given(tensor: SSAValue, at: Size, limit: Size) -> Size:
-        return build.bound(build.read(tensor, [at]), limit, "given")
 
     def element(at: tuple[Var, ...]) -> Node:
         row, position = at[rows.dimension], Var(count)

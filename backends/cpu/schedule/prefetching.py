@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from kcompile.backends.cpu import tuning
 from kcompile.dialects import sizes
@@ -51,6 +51,21 @@ def _further(read: Read, elements: sizes.Size) -> Iterator[Read]:
         yield ahead
 
 
+def _one_for_each_line(reads: Sequence[Read]) -> Iterator[Read]:
+    """Of each tensor, reads that lie in different cache lines of one row. Rows that are further apart are taken to be
+    those of a stencil, which an earlier iteration has read. A read with a mask may point at no page at all, and so is
+    taken only for want of another.
+    """
+    found: dict[SSAValue, list[sizes.Size]] = {}
+    for read in sorted(reads, key=lambda read: read.mask is not TRUE):
+        type, taken = type_of(read.tensor), found.setdefault(read.tensor, [])
+        gaps = [type.offset(read.coordinates) - other for other in taken]
+        is_apart = all(isinstance(gap, int) and 64 <= abs(gap) * type.dtype.itemsize < tuning.PAGE for gap in gaps)
+        if is_apart and len(taken) < tuning.MOST_PIECES:
+            taken.append(type.offset(read.coordinates))
+            yield read
+
+
 class Prefetcher:
     def __init__(self, nest: Nest, hints: Mapping[str, int]) -> None:
         self.hints = hints
@@ -82,15 +97,13 @@ class Prefetcher:
         if self.inside.get(variable) or any(isinstance(node, Fold) for node in nodes):
             return
         reads = [node for node in reversed(nodes) if isinstance(node, Read) and variable in node.free]
-        # One read for each tensor, and if possible one without a mask: the others may point at no page at all.
-        for read in {read.tensor: read for read in sorted(reads, key=lambda read: read.mask is TRUE)}.values():
+        for read in _one_for_each_line(reads):
             type = type_of(read.tensor)
             if self.bytes_of(type) < 4 * tuning.SMALLEST_TENSOR or bounds_in(*read.coordinates):
                 continue
             offset = type.offset(read.coordinates)
             if (jump := self.jump(read, variable)) is not None:
-                for piece in [other for other in reads if other.tensor is read.tensor][: tuning.MOST_PIECES]:
-                    yield from _further(piece, tuning.JUMPS_AHEAD * jump)
+                yield from _further(read, tuning.JUMPS_AHEAD * jump)
                 continue
             # Down a column, each iteration is in a stream of its own.
             for loop, distance in (

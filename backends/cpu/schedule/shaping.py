@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from kcompile.backends.cpu import tuning
 from kcompile.backends.cpu.neighbours import WIDEST_ROW
+from kcompile.backends.cpu.schedule import skipping
 from kcompile.dialects import sizes
 from kcompile.dialects.types import type_of
 from kcompile.nests import splitting, transforms
@@ -25,6 +26,7 @@ def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, tuning.THINNEST_BORDER))
     splitting.split_at_masks(nest, tuning.THINNEST_BORDER)
     splitting.loosen_masks(nest)
+    skipping.expose_masks(nest)
     transforms.rewrite_folds(nest, transforms.merged_fold)
     _merge_loops(nest)
     extents = [loop.extent for update in nest.updates for loop in update.loops]

@@ -10,19 +10,29 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
+from xdsl.ir import SSAValue
+
 from kcompile.backends.cpu import tuning
 from kcompile.dialects import loops, races, scalars, sizes
 from kcompile.dialects.procedures import ProcedureOp
 from kcompile.dialects.schedule import KernelPlan, LoopPlan, OpPlan, ResultPlan, Sharing, Sort, Store
 from kcompile.dialects.sizes import Size
+from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import DType, type_of
 
 
 def share_sort(group: loops.GroupOp) -> None:
-    # One thread goes through every thread's counters.
+    # Each thread has a counter for every group, and all those together should cost no more than the keys do.
     keys, groups = type_of(group.keys).numel, type_of(group.offsets).numel
     threads = sizes.minimum(keys // tuning.KEYS_PER_THREAD, 2 * keys // groups)
     KernelPlan.amend(group, threads=threads, sort=Sort.COUNTING)
+
+
+def fix_parts(kernel: loops.KernelOp) -> None:
+    """For deterministic mode: where threads would decide the order of a sum, the sizes alone do."""
+    plan = KernelPlan.of(kernel)
+    if plan.threads != 1 and (isinstance(kernel, TilesOp) or any(each.store is Store.PRIVATE for each in plan.results)):
+        KernelPlan.amend(kernel, threads=sizes.minimum(plan.threads, tuning.FIXED_PARTS), in_parts=True)
 
 
 def share_procedure(procedure: ProcedureOp) -> None:
@@ -51,6 +61,10 @@ def share_nest(nest: loops.NestOp, hints: Mapping[str, int], cost: float) -> Non
         most = iterations // per_thread
         if copied != 0:
             most = sizes.minimum(most, most * int(tuning.WORK_PER_THREAD / tuning.COPY_COST) // (copied + 1))
+        if Sharing.OWNER in _sharings(nest):
+            # Every thread reads every index, and all that together should cost no more than the work does.
+            steps = sum(sizes.estimate(tree.extent, hints) for tree in trees)
+            most = sizes.minimum(most, max(int(cost / max(steps, 1) / tuning.OWNERS_SCAN), 2))
         KernelPlan.amend(nest, threads=most)
     plans = (ResultPlan(Store.PRIVATE if k in private else Store.PLAIN, k in wide) for k in range(len(nest.results)))
     KernelPlan.amend(nest, results=tuple(plans) if private else ())
@@ -119,7 +133,9 @@ def _share_tree(
         steps = sizes.estimate(loop.extent, hints) / LoopPlan.of(loop).lanes
         enough = steps >= tuning.ENOUGH_STEPS or (depth == 0 and not isinstance(loop.extent, int) and steps >= 2)
         options.append((not enough, 0 if enough else -steps, depth, loop, meeting))
-    outermost_will_do = bool(options) and options[0][3] is tree
+    # Copies cost as much as the table does, and a later call may bring far fewer updates than this one.
+    is_table = any(isinstance(init, SSAValue) and not isinstance(type_of(init).numel, int) for init in nest.inits)
+    outermost_will_do = bool(options) and options[0][3] is tree and not (is_table and options[0][4])
     if (not outermost_will_do and _share_by_owner(tree)) or not options:
         return set()
     *_, loop, meeting = min(options, key=lambda option: option[:3])

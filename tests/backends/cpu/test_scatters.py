@@ -133,3 +133,38 @@ def test_a_hub_is_added_to_a_tensor_in_float64():
     assert torch.equal(kcompile.compile(lambda base: base.index_add(0, index, x))(base), exact)
     kcompile.compile(lambda base: base.index_add_(0, index, x))(base)
     assert torch.equal(base, exact)
+
+
+def test_an_update_in_place_costs_no_more_than_its_rows_whatever_sizes_came_first(set_threads):
+    def update(table, index, rows):
+        table.index_add_(0, index, rows)
+
+    compiled = kcompile.compile(update, strict=True)
+    set_threads(4)
+    for size, count in ((2000, 20_000), (2100, 21_000), (200_000, 100)):
+        arguments = quarters(size, 32), torch.randint(size, (count,)), quarters(count, 32)
+        assert_same(update, compiled, *arguments, target="cpu", tol=0)
+    assert kcompile.compilations(compiled) == 2
+    program = kcompile.emit(update, "host", *map(kcompile.spec, ("f32[N,32]", "i64[E]", "f32[E,32]")))
+    assert program.count("loops.nest") == 1 and "threads = owner" in program
+    assert not any(mark in program for mark in ("loops.group", "host.alloc", "private"))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_a_sort_carries_the_other_index_and_its_checks_stay(dtype, set_threads, guarded):
+    def spread(x, weights, edges):
+        source, target = edges.T
+        return torch.zeros_like(x).index_add(0, target, x[source] * weights[target, None])
+
+    x, weights, edges = quarters(700, 40), quarters(700), torch.randint(700, (20_011, 2), dtype=dtype)
+    edges[::5, 0] -= 700
+    assert "carrying" in kcompile.emit(spread, "host", x, weights, edges)
+    compiled = kcompile.compile(spread, strict=True)
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        assert_same(spread, compiled, x, weights, edges, target="cpu", tol=0)
+    for column, index in ((0, 700), (0, -701), (1, -1)):
+        bad = edges.clone()
+        bad[77, column] = index
+        with pytest.raises(IndexError, match=str(index)):
+            compiled(x, weights, bad)
