@@ -5,6 +5,7 @@ PYTHONPATH=examples python examples/gpu_counts.py [NAME or FAMILY ...] [--scale 
 
 import argparse
 import contextlib
+import operator
 import warnings
 from collections import Counter
 from unittest import mock
@@ -19,6 +20,7 @@ import kcompile
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
 from kcompile.backends.simulator.counters import sector_use
 from kcompile.compare import tensors
+from kcompile.runtime import library
 from kcompile.trace.patterns import Pattern
 
 ARCH = "sm_90"
@@ -45,40 +47,52 @@ def size_of(tree):
     return sum(found.values())
 
 
-class _Library(TorchDispatchMode):
-    """Counts the calls into torch that would launch something."""
+class Tally(Counter):
+    """A wait counts only if something has been launched since the last."""
 
-    def __init__(self, counts):
-        super().__init__()
-        self.counts = counts
+    def wait(self, *_):
+        self["waits"] += bool(self.pop("is_busy", 0))
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def call(self, op, args, kwargs):
         result = op(*args, **(kwargs or {}))
-        is_waiting = bool(_WAITING.intersection(op.tags)) and op is not torch.ops.aten.index.Tensor
-        self.counts["waits"] += is_waiting
         if tensors(result) and not op.is_view and "empty" not in op.__name__:
-            self.counts.update(calls=1, bytes=size_of((args, kwargs, result)))
+            self.update(calls=1, bytes=size_of((args, kwargs, result)), is_busy=1)
+        has_mask = any(item.dtype is torch.bool for item in tensors(args[1:]))
+        if _WAITING.intersection(op.tags) and (has_mask or op is not torch.ops.aten.index.Tensor):
+            self.wait()
         return result
 
 
+class _Eager(TorchDispatchMode):
+    def __init__(self, tally):
+        super().__init__()
+        self.tally = tally
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return self.tally.call(op, args, kwargs)
+
+
 @contextlib.contextmanager
-def watched(counts, texts):
-    """Counts launches, the bytes of their tensors, and waits, and collects the PTX that is loaded."""
+def watched(tally, texts):
+    """Counts what programs that are compiled inside it do, and collects their PTX."""
     launch, load = SIMULATOR.launch, SIMULATOR.load
 
     def launched(*arguments):
-        counts.update(launches=1, bytes=size_of(arguments[3:]))
-        with torch.utils._python_dispatch._disable_current_modes():
-            launch(*arguments)
+        tally.update(launches=1, bytes=size_of(arguments[3:]), is_busy=1)
+        launch(*arguments)
+
+    def operation(callee):
+        return lambda *args, **kwargs: tally.call(operator.attrgetter(callee)(torch.ops), args, kwargs)
 
     def guarded(pattern, tensor):
-        counts["guards"] = 1  # on a GPU, one wait checks the zeros of all coefficients
+        tally["guards"] = 1  # on a GPU, one wait checks the zeros of all coefficients
         return True
 
     with (
         mock.patch.object(SIMULATOR, "launch", launched),
         mock.patch.object(SIMULATOR, "load", lambda ptx, *rest: texts.add(ptx) or load(ptx, *rest)),
-        mock.patch.object(SIMULATOR, "wait", lambda *_: counts.update(waits=1)),
+        mock.patch.object(SIMULATOR, "wait", tally.wait),
+        mock.patch.object(library, "operation", operation),
         mock.patch.object(Pattern, "holds_for", guarded),
     ):
         yield
@@ -86,13 +100,13 @@ def watched(counts, texts):
 
 def row(name, function, step):
     """`step` calls what it is given, and returns the tensors that any program for it must read or write."""
-    counts, eager, texts = Counter(), Counter(), set()
-    with _Library(eager):
+    counts, eager, texts, item = Tally(), Tally(), set(), torch.Tensor.item
+    with _Eager(eager):
         step(function)
     with watched(counts, texts):
         step(compiled := kcompile.compile(function, target="cuda-sim", arch=ARCH))
         counts.clear()
-        with SIMULATOR.counting() as launches, _Library(counts):
+        with SIMULATOR.counting() as launches, mock.patch("torch.Tensor.item", lambda x: counts.wait() or item(x)):
             needed = step(compiled)
     assembled = [assemble(text, ARCH) for text in texts if tool("ptxas")]
     cells = [counts["launches"], counts["calls"], eager["calls"], counts["waits"] + counts["guards"], eager["waits"]]
