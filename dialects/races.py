@@ -144,7 +144,7 @@ def complaints(kernel: loops.KernelOp) -> Iterable[tuple[Operation, object, str]
     plan = KernelPlan.of(kernel)
     yield kernel, len(plan.results) in (0, len(kernel.results)), "each result needs one plan"
     if isinstance(kernel, TilesOp):
-        yield from _of_tiles(kernel, plan)
+        yield from (_of_tiles_on_a_gpu if plan.block else _of_tiles)(kernel, plan)
         return
     trees = [LoopPlan.of(op).threads for region in kernel.regions for op in region.ops if isinstance(op, loops.ForOp)]
     yield kernel, not plan.block or set(trees) <= {Sharing.GRID}, "a race: every block would run a loop without a grid"
@@ -200,6 +200,23 @@ def _of_tiles(tiles: TilesOp, plan: KernelPlan) -> Iterator[tuple[Operation, obj
                 LoopPlan.of(op).threads is not Sharing.NONE for op in stage.walk() if isinstance(op, loops.LoopOp)
             )
             yield stage, not shared and "schedule" not in stage.attributes, "a stage has no threads of its own"
+
+
+def _of_tiles_on_a_gpu(tiles: TilesOp, plan: KernelPlan) -> Iterator[tuple[Operation, object, str]]:
+    """A block takes each tile, and all its threads run each stage."""
+    yield tiles, len(plan.places) == len(tiles.local), "each local tensor needs a place in shared memory"
+    parts = {value for value, combiner in zip(tiles.yielded, tiles.combiners, strict=True) if combiner.data != "set"}
+    for stage in tiles.stages:
+        if isinstance(stage, ProductOp):
+            product, columns = ProductPlan.of(stage), type_of(stage.result).shape[1]
+            fits = len(product.panels) == 1 and product.depth > 0
+            fits = fits and sizes.non_negative(product.panels[0].columns * product.panels[0].count - columns)
+            yield stage, fits, "one kind of panel must cover the columns, in slices of some depth"
+            continue
+        own = KernelPlan.of(stage)
+        yield stage, own.block == plan.block, "a stage has the threads of its tile's block"
+        is_guarded = all(own.result(k).store is Store.ATOMIC for k, value in enumerate(stage.results) if value in parts)
+        yield stage, is_guarded, "a race: blocks combine their parts of a result by atomics"
 
 
 def _of_loop(loop: loops.LoopOp, kernel: KernelPlan) -> Iterator[tuple[object, str]]:

@@ -146,6 +146,7 @@ class KernelPlan(Plan):
     sort: Sort = Sort.NONE
     brief: bool = False  # it takes microseconds, and so keeps Python's lock
     tile: int = 1  # the most rows in a tile
+    places: tuple[int, ...] = ()  # where in a GPU's shared memory each local tensor of a tile begins
 
     def result(self, target: int) -> ResultPlan:
         return self.results[target] if self.results else _DEFAULTS[ResultPlan]
@@ -197,6 +198,9 @@ class ProductPlan(Plan):
     lanes: int = 1
     panels: tuple[Panels, ...] = ()
     packed: bool = False  # the right factor is copied so that a panel is contiguous: a weight once, rows in each tile
+    depth: int = 0  # the terms of the sum that a GPU's block, which sums a whole panel, stages at a time
+    tensor_cores: bool = False  # it uses them in the calls during which torch allows TF32
+    vectors: bool = False  # a sum over the rows is added to its result by vector atomics
 
 
 class PlanAttr(Data[Plan]):

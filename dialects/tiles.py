@@ -127,6 +127,14 @@ class TilesOp(loops.CombiningOp):
         assert self.body.block.last_op is not None
         return self.body.block.last_op.operands
 
+    @property
+    def local(self) -> list[SSAValue]:
+        """What the stages make and the body does not yield."""
+        return [value for stage in self.stages for value in stage.results if value not in self.yielded]
+
+    def local_bytes(self, value: SSAValue, rows: int) -> int:
+        return sizes.estimate(type_of(value).numel, {self.rows.name: rows}) * type_of(value).dtype.itemsize
+
     def verify_(self) -> None:
         super().verify_()
         named = len(self.over.data) == 3 and len({size for size in self.binds if isinstance(size, Symbol)}) == 2

@@ -13,6 +13,7 @@ from kcompile.backends.cuda import cupy_driver, mailboxes, ptx, statuses, tuning
 from kcompile.backends.cuda.code import CudaCode
 from kcompile.backends.cuda.driver import Driver, DriverError
 from kcompile.backends.cuda.schedule import ScheduleCuda
+from kcompile.backends.cuda.schedule.tiling import TileRowsOnGpu
 from kcompile.backends.cuda.simulator_driver import SIMULATOR
 from kcompile.backends.simulator import counters
 
@@ -32,7 +33,8 @@ class CudaBackend(Backend):
         return tuning.COSTS
 
     def before_buffers(self) -> Sequence[ModulePass]:
-        return [ScheduleCuda(torch.are_deterministic_algorithms_enabled(), self.arch)]
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return [TileRowsOnGpu(deterministic), ScheduleCuda(deterministic, self.arch)]
 
     def schedule(self) -> Sequence[ModulePass]:
         return [ScheduleCuda(arch=self.arch)]
@@ -43,7 +45,7 @@ class CudaBackend(Backend):
 
     @classmethod
     def passes(cls) -> Sequence[type[ModulePass]]:
-        return [ScheduleCuda]
+        return [TileRowsOnGpu, ScheduleCuda]
 
     @classmethod
     def check_pending(cls) -> None:

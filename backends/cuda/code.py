@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from kcompile.backend import Code, Kernel, Runner
-from kcompile.backends.cuda import libdevice, ptx, tuning
+from kcompile.backends.cuda import launching, libdevice, ptx, tuning
 from kcompile.backends.cuda.driver import Driver
-from kcompile.backends.cuda.emit.accesses import GpuMemory
-from kcompile.backends.cuda.emit.copies import Copy, SymbolicIndices
+from kcompile.backends.cuda.emit import kernels
 from kcompile.backends.cuda.emit.entry import Entry, Unit
-from kcompile.backends.cuda.emit.loops import GpuLoops
-from kcompile.backends.cuda.emit.stores import Stores
 from kcompile.backends.cuda.launching import Entrance
 from kcompile.backends.cuda.runner import CudaRunner, Launchable, Sort
-from kcompile.backends.llvm.emitter import Emitter
 from kcompile.dialects import loops, schedule, sizes
-from kcompile.dialects.schedule import KernelPlan, LoopPlan, ResultPlan, Store
+from kcompile.dialects.schedule import KernelPlan, LoopPlan, ProductPlan
 from kcompile.dialects.sizes import Size, Symbol
+from kcompile.dialects.tiles import ProductOp, TilesOp
 from kcompile.dialects.types import dtype_of, type_of
 from kcompile.host.kernels import source_line
 
@@ -32,7 +28,7 @@ class CudaCode(Code):
         self.kernels, self.connect, self.checks = kernels, connect, checks
         self.program = _Module(arch, libdevice.find())
         ours = (kernel for kernel in kernels if KernelPlan.of(kernel.op).sort is not schedule.Sort.LIBRARY)
-        self.entrances = {kernel: self.program.add(kernel, assumes=True) for kernel in ours}
+        self.entrances = {kernel: self.program.add(kernel, True, launching.allows_tf32()) for kernel in ours}
 
     def text(self, stage: str) -> str:
         return ptx.with_header(str(self.program.unit), self.program.arch) if stage == "llvm" else self.program.ptx()
@@ -46,10 +42,10 @@ class CudaCode(Code):
             return Sort()
         arch, library = self.program.arch, self.program.library
 
-        def general() -> Entrance:
-            return _Module(arch, library).add(kernel, assumes=False)
+        def other(assumes: bool, tf32: bool) -> Entrance:
+            return _Module(arch, library).add(kernel, assumes, tf32)
 
-        return Launchable(kernel.name, source_line(kernel.launch), kernel.faults(), self.entrances[kernel], general)
+        return Launchable(kernel.name, source_line(kernel.launch), kernel.faults(), self.entrances[kernel], other)
 
 
 class _Module:
@@ -58,27 +54,24 @@ class _Module:
         self.unit = Unit(library is not None)
         self.ptx = functools.cache(lambda: ptx.from_llvm(str(self.unit), arch, library))
 
-    def add(self, kernel: Kernel, assumes: bool) -> Entrance:
-        """Without `assumes`, the kernel is right for any sizes and addresses: no vectors, no shared copies."""
-        plan = KernelPlan.of(kernel.op)
-        if not assumes:
-            results = (ResultPlan(Store.ATOMIC, runs=r.runs) if r.store is Store.SHARED else r for r in plan.results)
-            plan = replace(plan, results=tuple(results), multiples=())
+    def add(self, kernel: Kernel, assumes: bool, tf32: bool) -> Entrance:
+        op, plan = kernel.op, kernels.plan_of(kernel.op, assumes)
         entry = Entry(self.unit, kernel, plan.block, {m.symbol: m.factor for m in plan.multiples} if assumes else None)
-        indices, stores = SymbolicIndices(entry), Stores(entry, plan)
-        emitter = Emitter(entry.code, entry, indices, GpuMemory(indices, stores), GpuLoops(indices, assumes))
-        emitter.block(kernel.op.regions[0].block, [Copy(dict(entry.numbers), team=entry.code.team(plan.block))])
-        entry.locate(kernel.op)
-        stores.finish()
-        entry.finish()
+        kernels.emit(entry, tf32)
         rounds = max((result.rounds for result in plan.results), default=1)
-        grids = [(op.extent, LoopPlan.of(op)) for op in kernel.op.regions[0].ops if isinstance(op, loops.ForOp)]
+        grids = [(loop.extent, LoopPlan.of(loop)) for loop in op.regions[0].ops if isinstance(loop, loops.ForOp)]
         steps = [(extent, plan.block // loop.team * (loop.lanes if assumes else 1) * rounds) for extent, loop in grids]
+        steps += [(op.extent, plan.tile)] if isinstance(op, TilesOp) else []
+        has_a_choice = any(
+            isinstance(each, ProductOp) and ProductPlan.of(each).tensor_cores for each in op.regions[0].ops
+        )
         pointers = list(entry.pointers.values())
         return Entrance(
             entry.name,
             self.ptx,
             plan.block,
+            assumes,
+            tf32 if has_a_choice else None,
             len(kernel.tensors),
             [float if dtype_of(number).is_float else int for number in kernel.numbers],
             kernel.symbols,

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol
 
@@ -16,6 +18,8 @@ class Entrance(NamedTuple):
     name: str
     ptx: Callable[[], str]
     threads: int
+    assumes: bool  # whether it has vectors and shared copies
+    tf32: bool | None  # whether it is for the calls during which torch allows TF32; None if it is for all
     tensors: int
     numbers: Sequence[type]
     symbols: Sequence[Symbol]
@@ -33,6 +37,11 @@ class Entrance(NamedTuple):
         return "q" * self.tensors + numbers + "q" * (len(self.symbols) + 3 * self.can_fail + 2 * len(self.divisors))
 
 
+def allows_tf32() -> bool:
+    """This name reflects torch's older settings too, and reading those raises once the newer has been used."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 @functools.lru_cache(1024)
 def reciprocal(divisor: int) -> tuple[int, int]:
     """With these, `n // divisor` is `(2 * n * multiplier) >> 64 >> shift` for every n below 2**63.
@@ -45,7 +54,7 @@ def reciprocal(divisor: int) -> tuple[int, int]:
 
 
 def source(entrance: Entrance, multiprocessors: int, takes_addresses: bool) -> str:
-    """Defines `launch`, which needs `general`, `mailbox`, `first_site`, `run`, `failed` and `finish`."""
+    """Defines `launch`, which needs `other`, `mailbox`, `first_site`, `run`, `failed` and `finish`."""
     tensors = [f"t{position}" for position in range(entrance.tensors)]
     numbers = [f"v{position}" for position in range(len(entrance.numbers))]
     symbols: dict[Atom, str] = {symbol: f"n{position}" for position, symbol in enumerate(entrance.symbols)}
@@ -57,7 +66,11 @@ def source(entrance: Entrance, multiprocessors: int, takes_addresses: bool) -> s
     lines = [f"p{position} = {tensor}.data_ptr()" for position, tensor in enumerate(tensors)]
     unfit = [f"p{position} & {size - 1}" for position, size in entrance.alignments]
     if unfit := unfit + [spelled(size) for size in entrance.violations if size != 0]:
-        lines.append(f"if {' or '.join(unfit)}: return general()({given})")
+        lines.append(f"if {' or '.join(unfit)}: return other(False, {bool(entrance.tf32)})({given})")
+    if entrance.tf32 is not None:
+        lines.append(
+            f"if allows_tf32() is not {entrance.tf32}: return other({entrance.assumes}, {not entrance.tf32})({given})"
+        )
     wanted = functools.reduce(sizes.maximum, entrance.blocks, 1)
     lines.append(f"blocks = {spelled(sizes.minimum(wanted, multiprocessors * entrance.blocks_on_a_multiprocessor))}")
     words = [f"p{position}" for position in range(len(tensors))] if takes_addresses else tensors

@@ -25,7 +25,7 @@ class Launchable(NamedTuple):
     line: Line | None
     sites: list[Site]
     fast: Entrance
-    general: Callable[[], Entrance]  # compiled when a launch first needs it
+    other: Callable[[bool, bool], Entrance]  # by `assumes` and `tf32`; compiled when a launch first needs it
 
 
 class Sort:
@@ -114,9 +114,11 @@ class _Queue:
         if failure := self.left_behind():
             return failure
         try:
-            ordered, positions = keys.sort(stable=True)
+            # A radix sort makes a pass for each byte of the keys.
+            dtype = torch.int16 if len(offsets) <= 1 << 15 else torch.int32 if len(offsets) <= 1 << 31 else torch.int64
+            ordered, positions = keys.to(dtype).sort(stable=True)
             order.copy_(positions)
-            offsets.copy_(torch.searchsorted(ordered, torch.arange(len(offsets), device=self.device)))
+            offsets.copy_(torch.searchsorted(ordered, torch.arange(len(offsets), dtype=dtype, device=self.device)))
         except RuntimeError as error:
             return error
         return self.unreported()
@@ -138,7 +140,8 @@ def _launcher(queue: _Queue, kernel: Launchable, entrance: Entrance) -> Callable
         return statuses.launch_error(f"cannot {step} kernel {kernel.name}", error.status, kernel.line, *details)
 
     namespace |= {
-        "general": functools.cache(lambda: _launcher(queue, kernel, kernel.general())),
+        "other": functools.cache(lambda *form: _launcher(queue, kernel, kernel.other(*form))),
+        "allows_tf32": launching.allows_tf32,
         "mailbox": queue.mailbox,
         "first_site": mailboxes.number(kernel.sites),
         "run": load_and_run,

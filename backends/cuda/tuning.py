@@ -26,6 +26,23 @@ COPIES = 64  # Of a crowded destination in global memory: about one for each sli
 SPREAD_ELEMENTS = 1 << 17  # and at most a megabyte in all, which takes less time to fill than a launch does.
 ROUNDS = 4  # Steps that a thread makes for each atomic that its block ends with.
 
+# ---- Sorted scatters. The cost of a sort is in the bytes that atomics would move meanwhile, at 2.5 TB/s. ----
+SORT_BYTES = 256 << 20  # torch's sort and what surrounds it are about ten launches.
+SORT_BYTES_FOR_A_KEY = 200  # Four passes of a radix sort read and write a key and its position, at half that rate.
+NARROWEST_SORTED_ROW = 64  # Bytes. In sorted order, what is read for each edge is a gather of whole sectors.
+ATOMIC_CACHE_BYTES = 24 << 20  # A larger destination leaves the second-level cache between two updates of a row.
+
+# ---- Tiles of rows ----
+SMALL_WEIGHT = 64 * 64  # Elements. Up to here, memory bounds a library's product, and fusing saves that traffic.
+LARGEST_WEIGHT = 128 * 192  # Beyond that, tiles pay only for a product so brief that its launch is most of it:
+BRIEF_PRODUCT = 1 << 27  # so many multiplications take about 10 microseconds at a third of the peak.
+LARGEST_TILE = 64  # Rows. With 64 columns, that gives each thread 4 by 4 sums.
+SMALLEST_TILE = 16  # The rows of one instruction of the tensor cores.
+ENOUGH_TILES = 256  # Two for each multiprocessor.
+WIDEST_PANEL = 128  # Columns. The slices of the factors then take 11 KiB, which leaves SHARED_BYTES for the tile.
+
 # An H100 has two halves of 25 MB in its second level, and one tensor may take a third of a half. The costs of bytes,
 # gathers and launches are still a CPU's, since none has been measured on a GPU.
-COSTS = Costs(cache_bytes=8 << 20, widest_row=2 * WARP, few_iterations=BLOCK, short_total=WORK_OF_A_BLOCK)
+COSTS = Costs(
+    cache_bytes=8 << 20, widest_row=2 * WARP, few_iterations=BLOCK, short_total=WORK_OF_A_BLOCK, tiles_rows=True
+)

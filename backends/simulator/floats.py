@@ -185,12 +185,19 @@ def _to_integer(value: Array, source: str, target: str) -> Array:
     return result
 
 
+def _to_tf32(value: Array) -> Array:
+    """Keeps 10 bits of the fraction, and rounds a tie away from zero."""
+    return np.where(np.isnan(value), np.uint32(0x7FFFE000), value.view("u4") + 0x1000 & 0xFFFFE000)
+
+
 def convert(decoder: Decoder) -> Step:
     """cvt, between any two types."""
     if len(decoder.types) != 2:
         raise decoder.unknown()
     target, source = decoder.types
     dtype = TYPES[target]
+    if (target, source) == ("tf32", "f32") and decoder.take("rna"):
+        return decoder.apply(_to_tf32, target, source)
     if target.endswith("x2"):
         decoder.take("rn")
         half = target.removesuffix("x2")

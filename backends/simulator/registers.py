@@ -30,6 +30,7 @@ TYPES: dict[str, np.dtype] = {
     "f64": np.dtype("f8"),
     "f16": UNSIGNED[16],
     "bf16": UNSIGNED[16],
+    "tf32": UNSIGNED[32],
     "f16x2": UNSIGNED[32],
     "bf16x2": UNSIGNED[32],
 }

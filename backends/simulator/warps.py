@@ -79,4 +79,28 @@ def _vote(decoder: Decoder) -> Step:
     return step
 
 
-INSTRUCTIONS: dict[str, Callable[[Decoder], Step]] = {"shfl": _shuffle, "vote": _vote}
+def _multiply_matrices(decoder: Decoder) -> Step:
+    """mma of 16 by 8 and 8 by 8 in TF32. Lane 4 * g + t holds elements of row or column g, at places that t gives."""
+    is_known = all(map(decoder.take, ("sync", "aligned", "m16n8k8", "row", "col")))
+    if not is_known or decoder.types != ["f32", "tf32", "tf32", "f32"]:
+        raise decoder.unknown()
+    writers = [decoder.writer(part, "f32") for part in parts(decoder.operands[0])]
+    readers = [[decoder.reader(part, "b32") for part in parts(operand)] for operand in decoder.operands[1:]]
+
+    def step(frame: Frame) -> None:
+        _converged(frame, np.array([0xFFFFFFFF], "u4"))
+        # By register, warp, g and t.
+        a, b, c = (
+            np.stack([frame.spread(read(frame)) for read in each]).reshape(len(each), -1, 8, 4) for each in readers
+        )
+        a, b = ((bits & 0xFFFFE000).view("f4").astype("f8") for bits in (a, b))
+        left, right = np.block([[a[0], a[2]], [a[1], a[3]]]), np.block([b[0], b[1]])
+        product = left @ right.swapaxes(1, 2)
+        for k, write in enumerate(writers):
+            own = product[:, k // 2 * 8 : k // 2 * 8 + 8, k % 2 :: 2]
+            write(frame, (own + c[k].view("f4")).astype("f4").ravel())
+
+    return step
+
+
+INSTRUCTIONS: dict[str, Callable[[Decoder], Step]] = {"shfl": _shuffle, "vote": _vote, "mma": _multiply_matrices}

@@ -7,7 +7,7 @@ product that has no stage beside it stays a library call, unless its weight is v
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -26,6 +26,8 @@ from kcompile.dialects.types import type_of
 from kcompile.nests.reader import read_nest
 
 _REASON = "it is a result, or something needs more of it than a tile's rows"
+_StageOf = Callable[[Operation, Mapping[str, int]], Stage | None]
+_Pays = Callable[[Sequence[Operation], Mapping[Operation, Stage]], bool]
 
 
 @dataclass(frozen=True)
@@ -33,26 +35,31 @@ class TileRows(ModulePass):
     name = "cpu-tile-rows"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for block in dict.fromkeys(call.parent for call in outermost(op, host.CallOp) if is_product(call)):
-            assert block is not None and block.last_op is not None
-            _tile_block(block, host.hints_around(block.last_op))
+        tile_rows(op, _stage, _pays)
+
+
+def tile_rows(op: ModuleOp, stage_of: _StageOf, pays: _Pays) -> None:
+    """A target says which ops can be stages, and which clusters of them are worth a kernel."""
+    for block in dict.fromkeys(call.parent for call in outermost(op, host.CallOp) if is_product(call)):
+        assert block is not None and block.last_op is not None
+        _tile_block(block, host.hints_around(block.last_op), stage_of, pays)
 
 
 def _stage(op: Operation, hints: Mapping[str, int]) -> Stage | None:
     return nest_stage(op, read_nest(op), hints) if isinstance(op, loops.NestOp) else product_stage(op, hints)
 
 
-def _tile_block(block: Block, hints: Mapping[str, int]) -> None:
+def _tile_block(block: Block, hints: Mapping[str, int], stage_of: _StageOf, pays: _Pays) -> None:
     ops = [op for op in block.ops if op is not block.last_op and not isinstance(op, host.WriteOp)]
-    stages = {op: stage for op in ops if (stage := product_stage(op, hints))}
+    stages = {op: stage for op in ops if is_product(op) and (stage := stage_of(op, hints))}
     extents, end = {stage.extent for stage in stages.values()}, ops[-1].next_op
     for op in ops:
         if isinstance(op, loops.NestOp) and any(
             isinstance(loop, loops.ForOp) and loop.extent in extents for loop in op.body.block.ops
         ):
-            stages.update({op: stage} if (stage := _stage(op, hints)) else {})
+            stages.update({op: stage} if (stage := stage_of(op, hints)) else {})
     order = clustered(ops, stages)
-    chosen = [cluster for cluster in order if _pays(cluster, stages)]
+    chosen = [cluster for cluster in order if pays(cluster, stages)]
     if not chosen:
         return
     assert end is not None

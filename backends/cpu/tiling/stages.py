@@ -93,9 +93,9 @@ def _broadcast(type: TensorType, shape: tuple[Size, ...]) -> TensorType:
     return TensorType.of(type.dtype, shape, type.device, [0, 0, *strides][-2:])
 
 
-def product_stage(op: Operation, hints: Mapping[str, int]) -> Stage | None:
+def product_stage(op: Operation, hints: Mapping[str, int], device: str = "cpu") -> Stage | None:
     """Many rows times a small weight, or two factors of many rows each that sum to a small matrix."""
-    if not is_product(op) or not runs_on(op, "cpu"):
+    if not is_product(op) or not runs_on(op, device):
         return None
     *addend, left, right = op.operands
     types, result = [type_of(value) for value in (*op.operands, *op.results)], type_of(op.results[0])
@@ -130,10 +130,10 @@ def product_stage(op: Operation, hints: Mapping[str, int]) -> Stage | None:
     return Stage(op, inner if sums_rows else rows, reads, totals, write)
 
 
-def nest_stage(op: loops.NestOp, nest: Nest, hints: Mapping[str, int]) -> Stage | None:
+def nest_stage(op: loops.NestOp, nest: Nest, hints: Mapping[str, int], device: str = "cpu") -> Stage | None:
     """A nest with one outer loop, each of whose results either has a row for each iteration or accumulates."""
     outer, nodes = {update.loops[0] if update.loops else None for update in nest.updates}, nest.nodes()
-    if len(outer) != 1 or (row := outer.pop()) is None or not runs_on(op, "cpu"):
+    if len(outer) != 1 or (row := outer.pop()) is None or not runs_on(op, device):
         return None
     if any(isinstance(node, Fold | Scan) and node.variable is row for node in nodes):
         return None

@@ -15,11 +15,12 @@ from xdsl.ir import Operation, SSAValue
 from kcompile.backend import Kernel
 from kcompile.backends.cuda import alignment, ptx
 from kcompile.backends.cuda.emit import atomics, interleaving
-from kcompile.backends.cuda.emit.intrinsics import Pointer, Thread, i32
+from kcompile.backends.cuda.emit.intrinsics import SHARED, Pointer, Thread, i32
 from kcompile.backends.cuda.emit.line_table import LineTable
 from kcompile.backends.llvm.function import Module, Value, constant, spell_type
 from kcompile.dialects import scalars, sizes
 from kcompile.dialects.sizes import Atom, Size, Symbol
+from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import DType, dtype_of
 from kcompile.host.kernels import source_line
 from kcompile.nests.scalars import Var
@@ -71,6 +72,7 @@ class Entry:
         self.in_place = {self.pointers[buffer] for buffer in kernel.launch.buffers if buffer in read}
         self.indices: dict[tuple[Value, Size], Var] = {}
         self.alignments: dict[Pointer, int] = {}  # in bytes, for the tensors that are accessed by vectors
+        self.wholes: dict[Pointer, Pointer] = {}
         self.reciprocals: dict[Size, tuple[Value, Value]] = {}
         if kernel.sites:
             self.failure = [code.variable(start) for start in (i32(0), constant(0), constant(0))]
@@ -81,9 +83,13 @@ class Entry:
             self.first_site = self.number(DType.I64)
 
     def pointer(self, dtype: DType, is_written: bool) -> Pointer:
-        """Tensors may overlap only if none of them is written, which is all that `noalias` asks."""
+        """Tensors may overlap only if none of them is written, which is all that `noalias` asks.
+
+        But it lets LLVM move accesses across a barrier, and in tiles a thread reads what others have written.
+        """
         name = f"%p{len(self.parameters)}"
-        self.parameters.append(f"ptr addrspace(1) noalias {'' if is_written else 'readonly '}{name}")
+        promises = "noalias readonly " if not is_written else "" if isinstance(self.kernel.op, TilesOp) else "noalias "
+        self.parameters.append(f"ptr addrspace(1) {promises}{name}")
         return Pointer(name, dtype)
 
     def number(self, dtype: DType) -> Value:
@@ -116,8 +122,10 @@ class Entry:
             return size
         return sizes.substitute(size, lambda atom: atom * self.factor(atom) if isinstance(atom, Symbol) else atom)
 
-    def reciprocal(self, divisor: Size) -> tuple[Value, Value]:
-        """The host works these out, since a GPU has no instruction that divides integers."""
+    def reciprocal(self, divisor: Size) -> tuple[Value, Value] | None:
+        """The host works these out for a size that it knows, since a GPU has no instruction that divides integers."""
+        if isinstance(divisor, int) or divisor.free or set(self.kernel.op.binds) & set(sizes.symbols([divisor])):
+            return None
 
         def unscaled(symbol: Symbol) -> Size:
             return symbol // self.factor(symbol)
@@ -142,12 +150,18 @@ class Entry:
 
         return self.code.size(size, leaf)
 
+    def part_of(self, whole: Pointer, offset: Size) -> Pointer:
+        """For an offset that keeps the alignment of vectors."""
+        self.wholes[part := self.code.element(whole, self.size(offset))] = whole
+        return part
+
     def chunks(self, pointer: Pointer, base: Size, distances: set[int]) -> list[range]:
         """The accesses that reach these elements. Notes what they need of the pointer."""
         if self.multiples is None:
             return [range(distance, distance + 1) for distance in sorted(distances)]
         found = alignment.chunks(base, distances, pointer.dtype.itemsize)
-        if (widest := max(map(len, found))) > 1:
+        if (widest := max(map(len, found))) > 1 and pointer.space != SHARED:
+            pointer = self.wholes.get(pointer, pointer)
             self.alignments[pointer] = max(self.alignments.get(pointer, 1), widest * pointer.dtype.itemsize)
         return found
 

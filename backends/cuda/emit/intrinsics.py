@@ -16,7 +16,7 @@ from kcompile.dialects.types import DType
 
 GLOBAL, SHARED = 1, 3
 
-_IMPURE = ("load", "atomicrmw", "cmpxchg", "call i32 @llvm.nvvm.shfl", "call i32 @llvm.nvvm.vote")
+_IMPURE = ("load", "atomicrmw", "cmpxchg", "call i32 @llvm.nvvm.shfl", "call i32 @llvm.nvvm.vote", "call {")
 
 
 class Pointer(NamedTuple):
@@ -41,10 +41,6 @@ def i32(value: int) -> Value:
     return constant(value, DType.I32)
 
 
-def _is_known_at_launch(size: Size) -> bool:
-    return not isinstance(size, int) and not size.free
-
-
 class Thread(Arithmetic):
     """Emits each pure instruction once where an earlier one dominates it.
 
@@ -57,7 +53,7 @@ class Thread(Arithmetic):
         name: str,
         threads: int,
         has_libdevice: bool,
-        reciprocal: Callable[[Size], tuple[Value, Value]],
+        reciprocal: Callable[[Size], tuple[Value, Value] | None],
     ) -> None:
         super().__init__(module)
         self.name, self.threads, self.has_libdevice, self.reciprocal = name, threads, has_libdevice, reciprocal
@@ -116,10 +112,10 @@ class Thread(Arithmetic):
 
     def _atom(self, atom: Atom, leaf: Callable[[Atom], Value], dtype: DType) -> Value:
         """Multiplies where it would divide by a size that is known at the launch; see `launching.reciprocal`."""
-        if not isinstance(atom, sizes.FloorDiv | sizes.Mod) or not _is_known_at_launch(atom.operands[1]):
+        if not isinstance(atom, sizes.FloorDiv | sizes.Mod) or not (given := self.reciprocal(atom.operands[1])):
             return super()._atom(atom, leaf, dtype)
         numerator, divisor = (self.size(operand, leaf, dtype) for operand in atom.operands)
-        multiplier, shift = self.reciprocal(atom.operands[1])
+        multiplier, shift = given
         # Rounding down, a negative number's quotient is the complement of its complement's.
         sign = constant(0) if sizes.non_negative(atom.operands[0]) else self.binary("ashr", numerator, 63)
         doubled = self.binary("shl", self.binary("xor", numerator, sign), 1)

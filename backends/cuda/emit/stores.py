@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xdsl.ir import SSAValue
+
 from kcompile.backends.cuda.emit import atomics
 from kcompile.backends.cuda.emit.entry import Entry, Warp
 from kcompile.backends.cuda.emit.intrinsics import Pointer, i32
@@ -30,13 +32,12 @@ class Batch(NamedTuple):
 
 
 class Stores:
-    def __init__(self, entry: Entry, plan: KernelPlan) -> None:
+    def __init__(self, entry: Entry, op: loops.KernelOp, plan: KernelPlan, buffers: Sequence[SSAValue]) -> None:
         self.entry, self.size, self.plan, self.code = entry, entry.size, plan, entry.code
-        code, kernel = entry.code, entry.kernel
-        combiners = kernel.op.combiners if isinstance(kernel.op, loops.NestOp) else ()
+        code, combiners = entry.code, op.combiners if isinstance(op, loops.NestOp) else ()
         self.destinations = [
             Destination(entry.pointers[buffer], combiner.data, entry.scaled(type_of(buffer).numel))
-            for buffer, combiner in zip(kernel.launch.buffers, combiners, strict=False)
+            for buffer, combiner in zip(buffers, combiners, strict=False)
         ]
         self.totals = {k: code.variable(self.neutral(k)) for k, r in enumerate(plan.results) if r.store is Store.TOTAL}
         self.copies: dict[int, Pointer] = {}

@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from kcompile.backends.cuda import ptx, tuning
-from kcompile.backends.cuda.schedule import folds, reductions, scatters, teams
+from kcompile.backends.cuda.schedule import fills, folds, reductions, scatters, sorting, teams, tiles
 from kcompile.backends.cuda.schedule.cursor import Cursor
 from kcompile.backends.cuda.schedule.plans import write_planned
 from kcompile.dialects import loops
@@ -24,6 +24,7 @@ from kcompile.dialects.procedures import ProcedureOp
 from kcompile.dialects.queries import device_of, outermost, runs_on
 from kcompile.dialects.schedule import KernelPlan, LoopPlan, Sharing, Sort
 from kcompile.dialects.syntax import line_of
+from kcompile.dialects.tiles import TilesOp
 from kcompile.dialects.types import DType, type_of
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, tabulate
@@ -40,6 +41,8 @@ class ScheduleCuda(ModulePass):
     arch: str | None = None  # by default, that of each kernel's device
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        sorted_scatters = sorting.worth_sorting(op, self.deterministic)
+        sorts: dict[object, tuple[SSAValue, SSAValue]] = {}
         for kernel in outermost(op, loops.KernelOp):
             if not runs_on(kernel, "cuda") or KernelPlan.of(kernel).block:
                 continue
@@ -47,16 +50,21 @@ class ScheduleCuda(ModulePass):
             cursor = Cursor(kernel, device_of(kernel), hints_around(kernel), self.deterministic, arch, _schedule)
             with at_line(line_of(kernel)):
                 if isinstance(kernel, loops.NestOp):
-                    _replace(cursor, kernel)
+                    nest = read_nest(kernel)
+                    if kernel in sorted_scatters:
+                        sorting.gather(cursor, nest, sorts)
+                    _replace(kernel, _schedule(cursor, nest))
+                elif isinstance(kernel, TilesOp):
+                    tiles.plan(cursor, kernel)
                 elif isinstance(kernel, loops.GroupOp) and KernelPlan.of(kernel).sort is Sort.NONE:
                     _check_keys(cursor, kernel)
                 elif isinstance(kernel, ProcedureOp):
                     KernelPlan.amend(kernel, block=tuning.BLOCK)
                     LoopPlan.amend(kernel.loop, threads=Sharing.GRID)
+        fills.merge(op)
 
 
-def _replace(cursor: Cursor, op: loops.NestOp) -> None:
-    new = _schedule(cursor, read_nest(op))
+def _replace(op: loops.NestOp, new: Sequence[SSAValue]) -> None:
     assert op.prev_op is not None and op.parent is not None
     op.prev_op.attributes |= op.attributes
     for old, result in zip(op.results, new, strict=True):

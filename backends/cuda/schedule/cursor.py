@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
 
+from kcompile.backends.cuda import tuning
 from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, TensorType
@@ -23,6 +24,7 @@ class Cursor:
     deterministic: bool
     arch: int  # as in sm_90
     schedule: Callable[[Cursor, Nest], Sequence[SSAValue]]
+    largest_team: int = tuning.LARGEST_TEAM
     settled: set[Size] = field(default_factory=set)  # extents of folds over partial results, which stay whole
 
     def emit(self, *results: Result) -> Sequence[SSAValue]:

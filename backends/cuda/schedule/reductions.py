@@ -13,25 +13,26 @@ from kcompile.dialects.types import DType
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.rewriting import substitute
-from kcompile.nests.scalars import Node, Scan, Var, at_line
+from kcompile.nests.scalars import Fold, Node, Scan, Var, at_line
 
 
 def as_folds(cursor: Cursor, nest: Nest) -> None:
     """A total that rides along with other work stays as it is, to save a pass, unless results must repeat exactly."""
-    reductions = [result for result in nest.results if _is_reduction(result)]
+    reductions = [result for result in nest.results if is_reduction(result)]
     others = {u.loops[0] for result in nest.results if result not in reductions for u in result.updates if u.loops}
     for result in reductions:
         rides_along = result.type.numel == 1 and all(update.loops[0] in others for update in result.updates)
         if cursor.deterministic or not rides_along:
-            _precompute_shared_folds(cursor, nest, result)
-            _convert(result)
+            if shared := shared_folds(result):
+                folds.precompute(cursor, nest, shared)
+            convert(result)
 
 
 def _kept(update: Update) -> tuple[Var, ...]:
     return tuple(variable for variable in update.loops if variable in update.coordinates)
 
 
-def _is_reduction(result: Result) -> bool:
+def is_reduction(result: Result) -> bool:
     """Whether each update covers the result, with some of its loops as the coordinates and others to spare."""
 
     def reduces(update: Update) -> bool:
@@ -45,7 +46,7 @@ def _is_reduction(result: Result) -> bool:
     return not any(isinstance(node, Scan) for node in traffic.nodes_of(result.updates))
 
 
-def _precompute_shared_folds(cursor: Cursor, nest: Nest, result: Result) -> None:
+def shared_folds(result: Result) -> list[Fold]:
     """With the kept loops outermost, a fold that does not need them all would be repeated for the others."""
     shared = {
         fold: None
@@ -53,11 +54,10 @@ def _precompute_shared_folds(cursor: Cursor, nest: Nest, result: Result) -> None
         for fold in folds.outer_folds([update])
         if fold.free - set(_kept(update)) and set(_kept(update)) - fold.free
     }
-    if shared:
-        folds.precompute(cursor, nest, list(shared))
+    return list(shared)
 
 
-def _convert(result: Result) -> None:
+def convert(result: Result) -> None:
     first, combiner, dtype = result.updates[0], result.combiner, result.type.dtype
     wide = DType.F32 if dtype.is_half else dtype
     identity = primitives.identity(combiner, wide)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from xdsl.dialects.builtin import StringAttr
@@ -22,24 +22,27 @@ from kcompile.nests.rewriting import substitute
 from kcompile.nests.scalars import Fold, Node, Scan, Var, at_line, raises, walk
 
 
-def fill_starts(cursor: Cursor, nest: Nest) -> None:
+def _filled(result: Result) -> Result:
+    assert result.init is not None and not isinstance(result.init, SSAValue)
+    value = build.constant(result.init, result.type.dtype)
+    return tabulate(result.type, lambda at: value)
+
+
+def fill(cursor: Cursor, results: Sequence[Result]) -> None:
     """A GPU cannot wait for all its threads inside a kernel, so a result that starts as a number is filled before."""
+    for result, tensor in zip(results, cursor.emit(*map(_filled, results)) if results else (), strict=True):
+        result.init = tensor
 
-    def filled(result: Result) -> Result:
-        assert result.init is not None and not isinstance(result.init, SSAValue)
-        value = build.constant(result.init, result.type.dtype)
-        return tabulate(result.type, lambda at: value)
 
+def fill_starts(cursor: Cursor, nest: Nest) -> None:
     pending = []
     for position, result in enumerate(nest.results):
         if result.init is not None and not isinstance(result.init, SSAValue) and 0 not in result.type.shape:
             if result.updates:
                 pending.append(result)
             else:
-                nest.results[position] = filled(result)
-    if pending:
-        for result, tensor in zip(pending, cursor.emit(*map(filled, pending)), strict=True):
-            result.init = tensor
+                nest.results[position] = _filled(result)
+    fill(cursor, pending)
 
 
 def _reaches_each_once(update: Update) -> bool:
@@ -54,16 +57,21 @@ def is_contended(result: Result) -> bool:
     return len(result.updates) > 1 or not all(map(_reaches_each_once, result.updates))
 
 
-def _terms(cursor: Cursor, result: Result) -> int:
+def depends_on_order(result: Result) -> bool:
+    return result.type.dtype.is_float and result.combiner in ("add", "mul")
+
+
+def _terms(result: Result, hints: Mapping[str, int]) -> int:
     """About how many updates each element gets."""
-    return sum(cursor.count(update.loops) for update in result.updates) // max(cursor.estimate(result.type.numel), 4)
+    updates = sum(sizes.product(loop.extent for loop in update.loops) for update in result.updates)
+    return sizes.estimate(updates, hints) // max(sizes.estimate(result.type.numel, hints), 4)
 
 
-def _is_crowded(cursor: Cursor, result: Result) -> bool:
+def is_crowded(result: Result, hints: Mapping[str, int]) -> bool:
     """Whether so many updates go to so few elements that they would queue for them."""
-    size = cursor.estimate(result.type.numel) * result.type.dtype.itemsize
+    size = sizes.estimate(result.type.numel, hints) * result.type.dtype.itemsize
     is_small = result.type.numel != 1 and 0 < size <= tuning.SHARED_BYTES and result.type.dtype.itemsize >= 4
-    return is_small and result.combiner != "set" and _terms(cursor, result) >= tuning.UPDATES_PER_ELEMENT
+    return is_small and result.combiner != "set" and _terms(result, hints) >= tuning.UPDATES_PER_ELEMENT
 
 
 def _suits_shared_memory(result: Result) -> bool:
@@ -79,14 +87,14 @@ def spread(cursor: Cursor, nest: Nest) -> dict[int, Callable[[SSAValue], Result]
     """
     merges: dict[int, Callable[[SSAValue], Result]] = {}
     for position, result in enumerate(nest.results):
-        if is_contended(result) and _is_crowded(cursor, result) and not _suits_shared_memory(result):
+        if is_contended(result) and is_crowded(result, cursor.hints) and not _suits_shared_memory(result):
             nest.results[position] = _copies_of(cursor, result)
             merges[position] = functools.partial(_merged, result)
     return merges
 
 
 def _copies_of(cursor: Cursor, result: Result) -> Result:
-    most = min(tuning.COPIES, sizes.power_of_two(_terms(cursor, result) / tuning.WARP))
+    most = min(tuning.COPIES, sizes.power_of_two(_terms(result, cursor.hints) / tuning.WARP))
     count = sizes.maximum(sizes.minimum(most, tuning.SPREAD_ELEMENTS // sizes.maximum(result.type.numel, 1)), 1)
     # Each element takes many terms, which a sum in f32 would lose.
     dtype = DType.F64 if result.combiner == "add" else result.type.dtype
@@ -125,13 +133,27 @@ def choose_stores(cursor: Cursor, nest: Nest, elected: set[Result]) -> dict[Resu
             plans[result] = ResultPlan(Store.RACING)
         elif numel == 1 and not dtype.is_half:
             plans[result] = ResultPlan(Store.TOTAL, rounds=tuning.ROUNDS)
-        elif _is_crowded(cursor, result) and _suits_shared_memory(result) and capacity * dtype.itemsize <= room:
+        elif is_crowded(result, cursor.hints) and _suits_shared_memory(result) and capacity * dtype.itemsize <= room:
             plans[result] = ResultPlan(Store.SHARED, capacity=capacity)
             room -= capacity * dtype.itemsize
         else:
-            adds_floats = result.combiner == "add" and dtype.is_float and dtype.itemsize <= 4
-            plans[result] = ResultPlan(Store.ATOMIC, vectors=adds_floats and cursor.arch >= 90)
+            plans[result] = atomic(cursor, result)
     return plans
+
+
+def atomic(cursor: Cursor, result: Result) -> ResultPlan:
+    adds_floats = result.combiner == "add" and result.type.dtype.is_float and result.type.dtype.itemsize <= 4
+    return ResultPlan(Store.ATOMIC, vectors=adds_floats and cursor.arch >= 90)
+
+
+def grouped(cursor: Cursor, keys: SSAValue, groups: Size) -> tuple[SSAValue, SSAValue]:
+    """The offsets of the groups and the order of the keys, which must be known to be in range."""
+    types = [cursor.temporary(DType.I64, [groups + 1]), keys.type]
+    sort = loops.GroupOp.create(operands=[keys], result_types=types, properties={"mode": StringAttr("raise")})
+    KernelPlan.amend(sort, sort=Sort.LIBRARY)
+    sort.location = cursor.op.location
+    offsets, order = cursor.insert(sort)
+    return offsets, order
 
 
 def make_repeatable(cursor: Cursor, nest: Nest) -> set[Result]:
@@ -141,7 +163,7 @@ def make_repeatable(cursor: Cursor, nest: Nest) -> set[Result]:
         if result.combiner == "set":
             result.updates = [_last_only(cursor, result, update) for update in result.updates]
             elected.add(result)
-        elif result.type.dtype.is_float and result.combiner in ("add", "mul"):
+        elif depends_on_order(result):
             *earlier, last = result.updates
             for update in earlier:
                 (result.init,) = cursor.emit(replace(result, updates=[_gathered(cursor, result, update)]))
@@ -192,11 +214,7 @@ def _gathered(cursor: Cursor, result: Result, update: Update) -> Update:
             value = build.read(values, update.loops)
         else:
             (key_tensor,) = cursor.emit(keys)
-        types = [cursor.temporary(DType.I64, [groups + 2]), keys.type]  # the last group holds what is masked
-        sort = loops.GroupOp.create(operands=[key_tensor], result_types=types, properties={"mode": StringAttr("raise")})
-        KernelPlan.amend(sort, sort=Sort.LIBRARY)
-        sort.location = cursor.op.location
-        offsets, order = cursor.insert(sort)
+        offsets, order = grouped(cursor, key_tensor, groups + 1)  # the last group holds what is masked
 
         elements, place = variables(keyed_shape), Var(count)
         group = ravel(elements, keyed_shape)

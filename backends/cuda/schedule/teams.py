@@ -139,7 +139,7 @@ class Layout:
         team = min(power_of_two(vectors), max(WARP, power_of_two(-(-vectors // tuning.STEPS))))
         while team < vectors and team * self.cursor.count(self.rows) < ENOUGH_THREADS:
             team *= 2
-        return min(team, tuning.LARGEST_TEAM)
+        return min(team, self.cursor.largest_team)
 
     def starvation(self) -> int:
         """How many times more threads the group could use; 1 if it has enough, or if each has little to do."""
