@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -56,6 +56,9 @@ class Runner(ABC):
     launchers: list[Callable[..., Failure]]
     """For each kernel: takes its tensors, then its numbers, then its symbols, and launches it."""
 
+    loops: Sequence[Callable[..., Sequence[Any]]] = ()
+    """For each of `Code.loops`: takes its condition, its starts and what it reads, and gives how far it has come."""
+
     runs_ahead: ClassVar[bool] = False
     """Whether kernels may finish after their launcher returns. If not, the four hooks below are never called."""
 
@@ -96,6 +99,11 @@ class Code(ABC):
         A source line in it is a pair of a file and a number.
         """
         raise NotImplementedError
+
+    @property
+    def loops(self) -> Mapping[Any, Sequence[Any]]:
+        """The `host.while` ops that the runner can run by itself, with the values and symbols that each reads."""
+        return {}
 
     def scratch_bytes(self, kernel: Kernel) -> int:
         """What a launcher allocates for itself, at the hinted sizes."""

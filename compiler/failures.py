@@ -22,11 +22,16 @@ class LinAlgError(errors.Error, torch.linalg.LinAlgError):
     """A matrix is singular, or not positive definite."""
 
 
+class OutOfMemory(errors.Error, torch.OutOfMemoryError):
+    """An allocation in native code has failed."""
+
+
 CLASSES: dict[str, type[errors.Error]] = {
     "bounds": errors.BoundsError,
     "value": errors.Error,
     "assertion": FailedAssertion,
     "linalg": LinAlgError,
+    "memory": OutOfMemory,
 }
 
 

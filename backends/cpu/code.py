@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ import torch
 from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
 from kcompile.backends.cpu import interrupts, launching, machine, memory
 from kcompile.backends.cpu.emit import frame
+from kcompile.backends.cpu.emit.intrinsics import Core
+from kcompile.backends.cpu.native import loops
 from kcompile.backends.llvm.function import Module
-from kcompile.dialects import loops, sizes
+from kcompile.dialects import sizes
 from kcompile.dialects.schedule import KernelPlan
 from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
@@ -68,22 +70,40 @@ class CpuCode(Code):
         threads = max(min(most, torch.get_num_threads()), 1)
         return sizes.estimate(launching.kind(kernel).scratch(kernel.op, threads), kernel.hints)
 
-    @functools.cached_property
-    def _image(self) -> tuple[list[bytes], list[str], list[tuple[Any, ...]]]:
-        symbols: list[str] = []
-        objects = machine.machine_codes(map(str, self.modules(symbols)), self.processor) if self.kernels else []
-        return objects, symbols, list(map(_launch, self.kernels))
+    def _texts(self, symbols: list[str], written: dict[Any, tuple[Any, Any]]) -> Iterator[str]:
+        """The modules of the kernels, and then one for the loops, of which it notes what `loops.write` gives."""
+        yield from map(str, self.modules(symbols))
+        launched = {kernel.launch: (kernel, symbol) for kernel, symbol in zip(self.kernels, symbols, strict=True)}
+        module = Module(self.processor.features)
+        for position, op in enumerate(loops.eligible(self.kernels)):
+            written[op] = loops.write(Core(module, self.processor), f"loop.{position}", op, launched)
+        if written:
+            loops.define_free(module, self.processor)
+            yield str(module)
 
-    def image(self) -> tuple[list[bytes], list[str], list[tuple[Any, ...]]]:
-        return self._image
+    @functools.cached_property
+    def _compiled(self) -> tuple[tuple[Any, ...], dict[Any, Sequence[Any]]]:
+        symbols, written = list[str](), dict[Any, tuple[Any, Any]]()
+        objects = machine.machine_codes(self._texts(symbols, written), self.processor) if self.kernels else []
+        image = objects, symbols, list(map(_launch, self.kernels)), [plain for _, plain in written.values()]
+        return image, {op: outside for op, (outside, _) in written.items()}
+
+    @property
+    def loops(self) -> Mapping[Any, Sequence[Any]]:
+        return self._compiled[1]
+
+    def image(self) -> tuple[Any, ...]:
+        return self._compiled[0]
 
     def load(self, device: torch.device) -> Runner:
         return CpuRunner(*self.image())
 
 
 class CpuRunner(Runner):
-    def __init__(self, objects: Sequence[bytes], symbols: Sequence[str], launches: Sequence[tuple[Any, ...]]) -> None:
-        library = machine.link(objects, list(dict.fromkeys(symbols))) if launches else {}
+    def __init__(self, objects: Sequence[bytes], symbols: Sequence[str], launches: Any, native_loops: Any) -> None:
+        others = [loops.FREE, *(name for name, *_ in native_loops)] if native_loops else []
+        library = machine.link(objects, [*dict.fromkeys(symbols), *others]) if launches else {}
+        self.loops = [loops.runner(library, *loop) for loop in native_loops]
         self.launchers = [_launcher(library, symbol, *launch) for symbol, launch in zip(symbols, launches, strict=True)]
 
     def allocator(self, size: int | None) -> Allocator:
@@ -118,8 +138,7 @@ def _launch(kernel: Kernel) -> tuple[Any, ...]:
     code = compile(source, f"<kcompile launcher of {kernel.name}>", "exec")
     layout = f"{8 * frame.THREADS}xqQ{len(tensors)}Q{formats}{len(symbols)}q"
     faults = [(site.error, site.message, site.line and tuple(site.line)) for site in kernel.faults()]
-    is_open = any(isinstance(op, loops.WhileOp) and op.is_open for op in kernel.op.walk())
-    return kernel.name, code, layout, KernelPlan.of(kernel.op).brief, is_open, faults
+    return kernel.name, code, layout, KernelPlan.of(kernel.op).brief, launching.may_never_end(kernel), faults
 
 
 def _launcher(

@@ -6,7 +6,7 @@ from typing import Any
 
 from kcompile.backend import Kernel
 from kcompile.backends.cpu.emit import frame, nests, sorting, tiles
-from kcompile.dialects import sizes
+from kcompile.dialects import loops, sizes
 from kcompile.dialects.schedule import KernelPlan, Sort
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.tiles import TilesOp
@@ -20,6 +20,10 @@ def kind(kernel: Kernel) -> Any:
     if isinstance(kernel.op, TilesOp):
         return tiles
     return sorting if KernelPlan.of(kernel.op).sort is Sort.COUNTING else nests
+
+
+def may_never_end(kernel: Kernel) -> bool:
+    return any(isinstance(op, loops.WhileOp) and op.is_open for op in kernel.op.walk())
 
 
 def needs(kernel: Kernel) -> tuple[Size, Size]:

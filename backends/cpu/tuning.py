@@ -99,6 +99,7 @@ COPY_COST = 2  # For each element of a private copy: filling it, and merging it 
 ENOUGH_STEPS = 16  # With fewer, threads get uneven shares.
 RANGES_PER_THREAD = 64  # Of a loop whose iterations differ in length.
 STRAIGHT_ITERATIONS = 2048  # Of a procedure without loops, to earn the microsecond that waking a thread takes.
+LARGEST_NATIVE_STEP = 32 << 20  # Bytes that a loop's step allocates. Beside more work, Python's launches cost nothing.
 
 # ---- Sums and scatters ----
 LONGEST_F32_SUM = 32  # More terms in one lane are summed in f64, to be as accurate as eager's cascades.

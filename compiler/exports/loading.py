@@ -38,13 +38,9 @@ class WrongSize(Error, ValueError):
     """A tensor has sizes that the export does not take."""
 
 
-class OutOfMemory(Error, torch.OutOfMemoryError):
-    """An allocation in an export has failed."""
-
-
 _ERRORS: dict[str, type[Error]] = {
     **failures.CLASSES,
-    **{"size": WrongSize, "argument": Error, "memory": OutOfMemory, "processor": BackendUnavailable},
+    **{"size": WrongSize, "argument": Error, "processor": BackendUnavailable},
 }
 
 

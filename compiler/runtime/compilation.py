@@ -142,7 +142,9 @@ class Compilation:
         with pipeline.compiling():
             runners = {device: code.load(real(device)) for device, (_, code) in self._code.items()}
             kernels = {device: kernels for device, (kernels, _) in self._code.items()}
-            self._host_code = host_code.write(self.function, kernels, [d for d in runners if runners[d].runs_ahead])
+            ahead = [device for device in runners if runners[device].runs_ahead]
+            loops = {device: code.loops for device, (_, code) in self._code.items() if not ahead}
+            self._host_code = host_code.write(self.function, kernels, ahead, loops)
             return host_code.link(*self._host_code, runners, real)
 
     def image(self) -> tuple[Any, ...]:

@@ -29,16 +29,17 @@ from kcompile.host.kernels import Kernel, source_line
 from kcompile.runtime import library, private
 
 Recipe = tuple[Any, ...]  # a kind, which `link` knows how to make, and its arguments
+Loops = Mapping[str, Mapping[Any, Sequence[Any]]]  # for each device, its `Code.loops`
 
 _NUMBERS = {DType.BOOL: "bool", DType.I64: "int", DType.F64: "float"}
 _DEEPEST_BRANCH = 40  # Python refuses more than 100 levels of indentation.
 
 
 def write(
-    function: host.FuncOp, kernels: Mapping[str, Sequence[Kernel]], running_ahead: Collection[str]
+    function: host.FuncOp, kernels: Mapping[str, Sequence[Kernel]], running_ahead: Collection[str], loops: Loops
 ) -> tuple[CodeType, list[Recipe]]:
-    """`kernels` are those of each device, in the order of its runner's launchers."""
-    writer, block = _Writer(kernels, running_ahead), function.body.block
+    """`kernels` are those of each device, in the order of its runner's launchers, and so are `loops`."""
+    writer, block = _Writer(kernels, running_ahead, loops), function.body.block
     with contextlib.ExitStack() as stack:
         stack.enter_context(writer.indented(f"def run({', '.join(map(writer.name, block.args))}):"))
         if any(isinstance(op, host.CallOp | launches.ViewOp) for op in host_ops(block)):
@@ -65,6 +66,7 @@ def link(
         "device": real,
         "op": library.operation,
         "launcher": lambda device, position: runners[device].launchers[position],
+        "loop": lambda device, position: runners[device].loops[position],
         "allocator": lambda device, size: runners[device].allocator(size),
         "hook": lambda device, name: getattr(runners[device], name),
         "site": lambda error, text, line: failures.Site(error, text, line and Line(*line)),
@@ -100,11 +102,16 @@ def _place(op: Operation) -> tuple[str, int] | None:
 
 
 class _Writer:
-    def __init__(self, kernels: Mapping[str, Sequence[Kernel]], running_ahead: Collection[str]) -> None:
+    def __init__(self, kernels: Mapping[str, Sequence[Kernel]], running_ahead: Collection[str], loops: Loops) -> None:
         self.launches = {
             kernel.launch: (kernel, device, position)
             for device, found in kernels.items()
             for position, kernel in enumerate(found)
+        }
+        self.loops = {
+            op: (outside, device, position)
+            for device, found in loops.items()
+            for position, (op, outside) in enumerate(found.items())
         }
         self.running_ahead = running_ahead
         self.recipes: list[Recipe] = []
@@ -311,6 +318,10 @@ class _Writer:
     def _(self, op: host.WhileOp) -> None:
         again, carried = self.name(op), op.body.block.args
         self.line(f"{again}, {self.names_of(carried)} = {self.names_of(op.operands)}")
+        if op in self.loops:  # What the runner leaves undone, the lines after it do.
+            outside, *place = self.loops[op]
+            state = f"{again}, {self.names_of(carried)}"
+            self.line(f"{state} = {self.constant('loop', *place)}({state}{self.names_of(outside)})")
         with self.indented(f"while {again}:"):
             self.block(op.body.block)
             self.line(f"{again}, {self.names_of(carried)} = {self.names_of(host.yielded(op.body))}")

@@ -8,11 +8,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
 
 from kcompile.backends.llvm.arithmetic import Arithmetic
 from kcompile.backends.llvm.function import Value, constant
-from kcompile.dialects.types import DType
+from kcompile.dialects import host, sizes
+from kcompile.dialects.literals import Operand
+from kcompile.dialects.types import DType, dtype_of
 
+SMALL_BITS = 30  # Sums of a few products of two such integers fit in 64 bits.
 _OVERFLOW = "an integer does not fit in 64 bits"
 # Functions of `math` that libm has too, with their numbers of arguments.
 _LIBM = {
@@ -167,3 +173,56 @@ _RULES: dict[tuple[str, int], Callable[..., Value]] = {
     ("isnan", 1): lambda n, value: n.code.apply("ne", value, value),
     ("isinf", 1): lambda n, value: n.code.apply("eq", n.code.apply("abs", n.code.cast(value, DType.F64)), math.inf),
 }
+
+
+# For the functions that cannot raise, the bits of the result's magnitude from those of the operands'. A float has none.
+_GROWTH: dict[str, Callable[..., int]] = {
+    **dict.fromkeys("eq ne lt le gt ge not_ bool isnan isinf isfinite".split(), lambda *bits: 1),
+    **dict.fromkeys("add sub and_ or_ xor invert".split(), lambda *bits: max(bits) + 1),
+    **dict.fromkeys("min max neg pos abs int float floordiv mod truediv".split(), lambda *bits: max(bits)),
+    "mul": lambda *bits: sum(bits),
+}
+
+
+def never_fail(ops: Sequence[Operation]) -> bool:
+    """Whether the arithmetic among these ops is sure to be Python's, if the integers from outside are small."""
+    bits: dict[object, int] = {}
+
+    def of(item: Any) -> int:
+        if isinstance(item, SSAValue):
+            return {DType.BOOL: 1, DType.F64: 0}.get(dtype_of(item), bits.get(item, SMALL_BITS))
+        if isinstance(item, sizes.Atom):
+            return max(map(of, item.operands)) if item.operands else bits.get(item, SMALL_BITS)
+        if isinstance(item, sizes.Expr):
+            terms = [sum(map(of, monomial)) + of(coefficient) - 1 for monomial, coefficient in item.terms.items()]
+            return max(terms) + len(terms).bit_length()
+        return 0 if type(item) is float else item.bit_length() if isinstance(item, int) else 64
+
+    for op in ops:
+        if isinstance(op, host.NumberOp):
+            name, (result,), arguments = op.callee.data.partition(".")[2], op.results, op.arguments.data
+            given = [op.operands[x.position] if isinstance(x, Operand) else x for x in arguments.positional]
+            has_float = any(dtype_of(x).is_float if isinstance(x, SSAValue) else type(x) is float for x in given)
+            may_divide_by_zero = name in ("floordiv", "mod", "truediv") and (
+                isinstance(given[-1], SSAValue | sizes.Expr) or not given[-1]
+            )
+            if name not in _GROWTH or (name, len(given)) not in _RULES or arguments.keywords or may_divide_by_zero:
+                return False
+            bits[result] = _GROWTH[name](*map(of, given))
+            if max(*map(of, given), of(result)) > (53 if has_float or name == "truediv" else 63):
+                return False
+            if has_float and dtype_of(result) is DType.I64:
+                return False
+        elif isinstance(op, host.ItemOp):
+            if (
+                dtype_of(op.tensor).is_float
+                and dtype_of(op.result) is DType.I64
+                or not dtype_of(op.tensor).is_computable
+            ):
+                return False
+            bits[op.result] = min(8 * dtype_of(op.tensor).itemsize, 63)
+        elif isinstance(op, host.BindOp):
+            bits[op.symbol] = of(op.value)
+        elif isinstance(op, host.IfOp):
+            bits |= dict.fromkeys(op.results, 63)
+    return True

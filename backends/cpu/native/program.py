@@ -52,8 +52,11 @@ class Program:
         code: Core,
         kernels: Mapping[Operation, tuple[Kernel, str]],
         routines: Mapping[str, Callable[[Program, host.CallOp], None]],
+        from_outside: Callable[[Atom], Value] | None = None,
     ) -> None:
+        """`from_outside` gives the value of a symbol that is not in `sizes`, and that no op has bound."""
         self.code, self.kernels, self.routines = code, kernels, routines
+        self._from_outside = from_outside and functools.cache(from_outside)
         self.checks = [Check(Site("memory", "there is not enough memory for {0} more bytes", None), (DType.I64,))]
         """Site n is the check at n - 1."""
         self.values: dict[SSAValue, Any] = {}
@@ -101,8 +104,11 @@ class Program:
 
     def size(self, size: Size) -> Value:
         if size not in self.sizes:
-            self.sizes[size] = self.code.size(size, self.sizes.__getitem__)
+            self.sizes[size] = self.code.size(size, self._symbol)
         return self.sizes[size]
+
+    def _symbol(self, symbol: Atom) -> Value:
+        return self._from_outside(symbol) if self._from_outside and symbol not in self.sizes else self.sizes[symbol]
 
     def bytes(self, size: Size) -> Value:
         """A count of bytes, or -1 if it is so large that it may have wrapped around."""
@@ -346,12 +352,12 @@ class Program:
             self.count(start, 1)
         self.values.update(zip(op.results, self.loop(op, starts)[1:], strict=True))
 
-    def loop(self, op: host.WhileOp, starts: Sequence[Any], may_go_on: Callable[[], Value] | None = None) -> list[Any]:
+    def loop(self, op: host.WhileOp, starts: Sequence[Any], may_go_on: Callable[..., Value] | None = None) -> list[Any]:
         """From the first condition and values to the last. `may_go_on` can end the loop while its condition holds."""
         code, cells = self.code, self.cells(op.operands)
         self.put(cells, starts)
         with code.when(starts[0]), code.repeat() as again, self.scope():
             self.values.update(zip(op.body.block.args, self.take(cells[1:]), strict=True))
             self.put(cells, following := self.block(op.body.block))
-            again.append(code.all_of(following[0], may_go_on()) if may_go_on else following[0])
+            again.append(code.all_of(following[0], may_go_on(following)) if may_go_on else following[0])
         return self.take(cells)

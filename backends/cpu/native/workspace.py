@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from kcompile.backends.llvm.function import Module
 
-SITE, THREADS, _BLOCKS, _IDLE, SHOWN = range(5)
+SITE, THREADS, BLOCKS, _IDLE, SHOWN = range(5)
 """The slots of a record. From `SHOWN` on stand the values that a failed check shows."""
 OUT_OF_MEMORY = 1
 """The site of a failed allocation, which shows the bytes that were wanted."""
@@ -66,7 +66,7 @@ ask:
 enter:
   call void @workspace.advise(ptr %memory, i64 %whole)
   {_at("new", "memory", 8)}
-  {_at("blocks", "record", _BLOCKS)}
+  {_at("blocks", "record", BLOCKS)}
   {_at("new.next", "new", _NEXT)}
   {_at("new.capacity", "new", _CAPACITY)}
   %others = load ptr, ptr %blocks
@@ -177,7 +177,7 @@ try:
   br i1 %again, label %try, label %done
 done:
   {_at("site", "record", SITE)}
-  {_at("blocks", "record", _BLOCKS)}
+  {_at("blocks", "record", BLOCKS)}
   {_at("idle", "record", _IDLE)}
   store i64 0, ptr %site
   store ptr %found, ptr %blocks
@@ -190,7 +190,7 @@ _CLOSE = f"""
 define internal void @workspace.close(ptr %record) nounwind {{
 entry:
   {_at("site.at", "record", SITE)}
-  {_at("blocks", "record", _BLOCKS)}
+  {_at("blocks", "record", BLOCKS)}
   %site = load i64, ptr %site.at
   %is_short = icmp eq i64 %site, {OUT_OF_MEMORY}
   %patience = select i1 %is_short, i64 0, i64 {_PATIENCE}
@@ -231,21 +231,16 @@ done:
 }}"""
 
 
-def define(module: Module, triple: str, attributes: str) -> None:
+def define(module: Module, triple: str, attributes: str, parks: bool = True) -> None:
     """Adds the functions, each compiled with these attributes."""
     silent = "define internal void @workspace.advise(ptr %memory, i64 %bytes) nounwind {\n  ret void\n}"
-    functions = {
-        "allocate": _ALLOCATE,
-        "advise": _ADVISE if "linux" in triple else silent,
-        "count": _COUNT,
-        "sweep": _SWEEP,
-        "open": _OPEN,
-        "close": _CLOSE,
-        "release": _RELEASE,
-    }
+    advise = _ADVISE if "linux" in triple else silent
+    functions = {"allocate": _ALLOCATE, "advise": advise, "count": _COUNT, "sweep": _SWEEP}
+    if parks:
+        functions |= {"open": _OPEN, "close": _CLOSE, "release": _RELEASE}
+        module.symbols["workspace.parked"] = f"@workspace.parked = internal global [{_PARKED} x ptr] zeroinitializer"
     module.symbols |= {f"workspace.{name}": text.replace("nounwind", attributes) for name, text in functions.items()}
     module.symbols |= {
-        "workspace.parked": f"@workspace.parked = internal global [{_PARKED} x ptr] zeroinitializer",
         "aligned_alloc": "declare ptr @aligned_alloc(i64, i64)",
         "madvise": "declare i32 @madvise(ptr, i64, i32)",
         "free": "declare void @free(ptr)",
