@@ -251,3 +251,14 @@ def test_asap_pooling_on_graphs_of_changing_sizes():
         with torch.no_grad():
             assert_same(pool, compiled, x, edges, None, torch.arange(nodes) * 3 // nodes, target="cpu")
     assert kcompile.compilations(compiled) == 2
+
+
+def test_the_indices_and_the_values_of_a_coalesced_tensor_share_one_sort():
+    def product(index, values, x):
+        matrix = torch.sparse_coo_tensor(index, values, (9, 9), check_invariants=False).coalesce()
+        (rows, columns), summed = matrix.indices(), matrix.values()
+        return torch.zeros_like(x).index_add(0, rows, summed * x[columns])
+
+    args = torch.randint(9, (2, 50)), torch.randn(50), torch.randn(9)
+    check(product, *args, target="cpu", grad=True)
+    assert sum("_group_" in kernel.name for kernel in kcompile.explain(product, *args).kernels) == 2

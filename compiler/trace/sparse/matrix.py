@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,8 @@ class Matrix:
     """Whether the entries are in order, and none has the coordinates of another."""
     is_coalesced: bool = True
     """What eager would say. The sort that makes it true waits until something looks at the entries."""
+    sortings: dict[Any, Any] = field(default_factory=dict)
+    """How its indices sort, by scope. Copies share this, so that indices and values have one sort and one length."""
 
     @property
     def sparse_dim(self) -> int:

@@ -98,14 +98,23 @@ def coalesced(matrix: Matrix) -> Matrix:
     """The same tensor, with its entries sorted and the duplicates among them added up."""
     if matrix.is_sorted or (not is_unbacked(matrix.nnz) and matrix.nnz < 2):
         return replace(matrix, is_sorted=True, is_coalesced=True)
-    places = coordinates(matrix)
-    if not places:
+    if not matrix.sparse_dim:
         return coo(matrix.shape, [], matrix.values.sum(0, keepdim=True, dtype=matrix.values.dtype), True, True)
-    return merged(matrix, places, keeps_order=False)
+    active = recorder.active()
+    key = active.scope, matrix.layout, *(active.read(private.physical(active.adopt(x))) for x in matrix.indices)
+    if key not in matrix.sortings:
+        places = coordinates(matrix)
+        matrix.sortings[key] = places, *_sorting(matrix, places, keeps_order=False)
+    return _summed(matrix, *matrix.sortings[key])
 
 
 def merged(matrix: Matrix, places: Sequence[Tensor], keeps_order: bool) -> Matrix:
     """With the duplicates added up. The entries are sorted, or else stay in the order in which each first appears."""
+    return _summed(matrix, places, *_sorting(matrix, places, keeps_order))
+
+
+def _sorting(matrix: Matrix, places: Sequence[Tensor], keeps_order: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries in sorted order, the first at each place, and the place of each sorted one."""
     order = _order(places, matrix.shape, matrix.nnz)
     flat = keys(matrix, places).index_select(0, order)
     is_first = flat != F.pad(flat, (1, -1), value=-1)
@@ -113,6 +122,10 @@ def merged(matrix: Matrix, places: Sequence[Tensor], keeps_order: bool) -> Matri
     if keeps_order:
         ranks = torch.zeros_like(order).index_fill(0, firsts, 1).cumsum(0).index_select(0, firsts) - 1
         firsts, slots = firsts.index_copy(0, ranks, firsts), ranks.index_select(0, slots)
+    return order, firsts, slots
+
+
+def _summed(matrix: Matrix, places: Sequence[Tensor], order: Tensor, firsts: Tensor, slots: Tensor) -> Matrix:
     zeros = matrix.values.new_zeros((firsts.size(0), *matrix.values.shape[1:]))
     values = zeros.index_add(0, slots, matrix.values.index_select(0, order))
     return coo(matrix.shape, [index.index_select(0, firsts) for index in places], values, True, True)
