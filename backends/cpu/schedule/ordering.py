@@ -83,6 +83,8 @@ def _through(group: loops.GroupOp, read: Node | None) -> tuple[_Vector, Size] | 
         return None
     if (place := _loaded(bounds[0])) is None or place.tensor is not group.order:
         return None
+    if bounds[0].mode in scalars.RAISING_MODES:  # A check outlives its reads, and would still need the order.
+        return None
     edge, offset = Coordinate(bounds[0]), type_of(read.tensor).offset(read.coordinates)
     start = sizes.substitute(offset, lambda atom: 0 if atom is edge else atom)
     second = sizes.substitute(offset, lambda atom: 1 if atom is edge else atom)
