@@ -88,13 +88,17 @@ class Atom(Expr):
     order: tuple[int, int, str]
     operands: tuple[Size, ...] = ()
 
+    @property
+    def terms(self) -> dict[Monomial, int]:  # type: ignore[override]
+        """Stored, it would be a cycle. A coordinate leads to the IR, which would then outlive a collection or two."""
+        return {(self,): 1}
+
     @classmethod
     def interned(cls: type[_AtomT], key: tuple[Any, ...], **fields: Any) -> _AtomT:
         """The one atom of this class with this key; `fields` set it up when it is new."""
         atom = _interned.get((cls, key))
         if atom is None:
             atom = _interned[cls, key] = object.__new__(cls)
-            atom.terms = {(atom,): 1}
             atom.free = NO_VARIABLES
             atom.order = (3, next(_serials), "")
             vars(atom).update(fields)

@@ -12,7 +12,7 @@ from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import dtype_of, type_of
-from kcompile.nests import build
+from kcompile.nests import build, drafts
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.scalars import TRUE, Carried, Coordinate, Node, Var, at_line, raises, walk
 
@@ -22,6 +22,8 @@ _COMMONEST = {scalars.ReadOp, scalars.ApplyOp, scalars.ConstantOp}
 
 def read_nest(op: loops.NestOp) -> Nest:
     """Loops of extent 1 are left out."""
+    if (held := drafts.graph_of(op)) is not None:
+        return held
     results = [
         Result(type_of(result), [], combiner.data, init)
         for result, combiner, init in zip(op.results, op.combiners, op.inits, strict=True)

@@ -35,6 +35,12 @@ def first_variable(extent: Size, taken: Container[Var]) -> Var:
     return next(variable for tag in itertools.count() if (variable := Var(extent, tag)) not in taken)
 
 
+@sizes.memoised
+def shared_variables(*extents: Size) -> tuple[Var, ...]:
+    """The variables that reading gives to loops of these extents, one inside the other. One of extent 1 has none."""
+    return tuple(Var(extent, extents[:depth].count(extent)) for depth, extent in enumerate(extents) if extent != 1)
+
+
 class Rewrite:
     """Rebuilds nodes, simplifying them, and remembers what each became.
 

@@ -21,17 +21,17 @@ from xdsl.rewriter import Rewriter
 from kcompile.dialects import host, loops
 from kcompile.dialects.queries import outermost
 from kcompile.dialects.types import type_of
-from kcompile.nests import patches, transforms
+from kcompile.nests import drafts, patches, transforms
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite, element_of
 from kcompile.nests.scalars import TRUE, Apply, Constant, HostNumber, Index, Node, Read, is_heavy
-from kcompile.nests.writer import replace_nest
 
 
 @dataclass(frozen=True)
 class InlineViews(ModulePass):
     name = "inline-views"
+    takes_drafts = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         views: dict[SSAValue, Update] = {}
@@ -48,7 +48,7 @@ class InlineViews(ModulePass):
         for nest_op in outermost(op, loops.NestOp):
             nest = read_nest(nest_op)
             if _look_through(nest, views, rewrite):
-                nest_op = replace_nest(nest_op, nest)
+                nest_op = drafts.redraft(nest_op, nest)
             for value, result in zip(nest_op.results, nest.results, strict=True):
                 if (twin := computed.setdefault((nest_op.parent, _essence(result)), value)) is not value:
                     value.replace_all_uses_with(twin)

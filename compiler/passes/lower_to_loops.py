@@ -16,7 +16,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
 from kcompile.dialects import host, primitives, scatter, sizes, tensor
@@ -26,9 +25,10 @@ from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, TensorType, type_of
 from kcompile.nests import build
-from kcompile.nests.nest import Nest, Result, Update, tabulate, variables
+from kcompile.nests.drafts import draft_nest
+from kcompile.nests.nest import Nest, Result, Update, variables
 from kcompile.nests.reader import evaluate
-from kcompile.nests.rewriting import guarded
+from kcompile.nests.rewriting import guarded, shared_variables
 from kcompile.nests.runs import Run
 from kcompile.nests.scalars import FALSE, TRUE, Node, Var, at_line
 from kcompile.nests.writer import write_nest
@@ -45,14 +45,29 @@ _FEW_UPDATES = 16  # With fewer than one update for so many elements, a copy in 
 class _Cursor:
     """Where the nests of one op go."""
 
-    rewriter: PatternRewriter
+    before: Operation
     hints: Mapping[str, int]
+    write: Callable[[Nest], Operation]
 
     def emit(self, result: Result) -> SSAValue:
-        return self.rewriter.insert(write_nest(Nest([result]))).results[0]
+        assert self.before.parent is not None
+        self.before.parent.insert_op_before(op := self.write(Nest([result])), self.before)
+        return op.results[0]
 
     def estimate(self, size: Size) -> int:
         return sizes.estimate(size, self.hints)
+
+
+def _points(extents: Sequence[Size]) -> tuple[tuple[Var, ...], tuple[Size, ...]]:
+    """Loops over these extents, and a coordinate for each extent. All nests share them, and so share their sums."""
+    loops = shared_variables(*extents)
+    remaining = iter(loops)
+    return loops, tuple([0 if extent == 1 else next(remaining) for extent in extents])
+
+
+def _tabulate(type: TensorType, element: Callable[[Sequence[Size]], Node]) -> Result:
+    loops, at = _points(type.shape)
+    return Result(type, [Update(loops, at, element(at))])
 
 
 def _coordinates(access: Access, values: Sequence[Size]) -> tuple[Size, ...]:
@@ -77,11 +92,11 @@ def _map(op: tensor.MapOp, cursor: _Cursor) -> Result:
         reads = [build.read(operand, broadcast(at, type_of(operand).shape)) for operand in op.operands]
         return evaluate(op.body.block, reads)
 
-    return tabulate(op.type, element)
+    return _tabulate(op.type, element)
 
 
 def _iota(op: tensor.IotaOp, cursor: _Cursor) -> Result:
-    return tabulate(op.type, lambda at: build.index(at[op.dimension.data]))
+    return _tabulate(op.type, lambda at: build.index(at[op.dimension.data]))
 
 
 def _view(op: tensor.ViewOp, cursor: _Cursor) -> Result:
@@ -92,7 +107,7 @@ def _view(op: tensor.ViewOp, cursor: _Cursor) -> Result:
         inside = _all([*map(build.in_range, coordinates, type_of(op.source).shape)])
         return build.select(inside, build.read(op.source, coordinates, inside), op.fill.data)
 
-    return tabulate(op.type, element)
+    return _tabulate(op.type, element)
 
 
 def _reshaped(at: Sequence[Size], shape: Sequence[Size], source: Sequence[Size]) -> tuple[Size, ...]:
@@ -107,7 +122,7 @@ def _reshaped(at: Sequence[Size], shape: Sequence[Size], source: Sequence[Size])
 
 def _reshape(op: tensor.ReshapeOp, cursor: _Cursor) -> Result:
     source = type_of(op.source).shape
-    return tabulate(op.type, lambda at: build.read(op.source, _reshaped(at, op.type.shape, source)))
+    return _tabulate(op.type, lambda at: build.read(op.source, _reshaped(at, op.type.shape, source)))
 
 
 def _concat(op: tensor.ConcatOp, cursor: _Cursor) -> Result:
@@ -129,7 +144,7 @@ def _concat(op: tensor.ConcatOp, cursor: _Cursor) -> Result:
             chosen = build.select(is_before_end, value, chosen)
         return chosen
 
-    return tabulate(op.type, element)
+    return _tabulate(op.type, element)
 
 
 def _piece_by_piece(op: tensor.ConcatOp) -> Result:
@@ -160,23 +175,24 @@ def _insert(op: tensor.InsertOp, cursor: _Cursor) -> Result:
         inside = _all(conditions)
         return build.select(inside, build.read(op.piece, coordinates, inside), build.read(op.base, at))
 
-    return tabulate(op.type, element)
+    return _tabulate(op.type, element)
 
 
 def _reduce(op: tensor.ReduceOp, cursor: _Cursor) -> Result:
     source, dtype = type_of(op.source), op.type.dtype
-    folded = {dimension: Var(source.shape[dimension]) for dimension in op.dimensions}
-    innermost_first = sorted(folded, key=lambda dimension: (cursor.estimate(source.strides[dimension]), -dimension))
+    order = sorted(op.dimensions, key=lambda dimension: (-cursor.estimate(source.strides[dimension]), dimension))
+    _, point = _points([*op.type.shape, *(source.shape[dimension] for dimension in order)])
+    folded = dict(zip(order, point[op.type.rank :], strict=True))
 
     def element(at: Sequence[Size]) -> Node:
         kept = iter(at if len(at) < source.rank else (v for dimension, v in enumerate(at) if dimension not in folded))
-        value = build.read(op.source, [folded.get(dimension) or next(kept) for dimension in range(source.rank)])
+        value = build.read(op.source, [folded[dim] if dim in folded else next(kept) for dim in range(source.rank)])
         value = build.cast(build.cast(value, dtype), DType.F32 if dtype.is_half else dtype)
-        for dimension in innermost_first:
-            value = build.fold(op.combiner.data, folded[dimension], value)
+        for variable in reversed(folded.values()):
+            value = build.fold(op.combiner.data, variable, value) if isinstance(variable, Var) else value
         return build.cast(value, dtype)
 
-    return tabulate(op.type, element)
+    return _tabulate(op.type, element)
 
 
 def _running(
@@ -239,15 +255,15 @@ def _gather(op: scatter.GatherOp, cursor: _Cursor) -> Result:
         values, mask = _looked_up(indexing, at)
         return build.select(mask, _read(indexing.data[0], values, mask), 0)
 
-    return tabulate(op.type, element)
+    return _tabulate(op.type, element)
 
 
 def _update(op: scatter.UpdateOp, cursor: _Cursor) -> Result:
     indexing = op.indexing
-    (base, source), domain = indexing.data, variables(indexing.domain)
+    (base, source), (domain, point) = indexing.data, _points(indexing.domain)
     if 0 in indexing.domain or _selects_nothing(indexing):
         return Result(op.type, [], op.combiner.data, base.tensor)
-    values, mask = _looked_up(indexing, domain)
+    values, mask = _looked_up(indexing, point)
     at, value, combiner = _coordinates(base, values), _read(source, values, mask), op.combiner.data
     # Halves accumulate in an f32 copy, unless so few are updated that the copy would be most of the work.
     is_sparse = _FEW_UPDATES * cursor.estimate(sizes.product(indexing.domain)) < cursor.estimate(op.type.numel)
@@ -261,7 +277,7 @@ def _update(op: scatter.UpdateOp, cursor: _Cursor) -> Result:
 
 
 def _converted(tensor: SSAValue, type: TensorType) -> Result:
-    return tabulate(type, lambda at: build.cast(build.read(tensor, at), type.dtype))
+    return _tabulate(type, lambda at: build.cast(build.read(tensor, at), type.dtype))
 
 
 def _nonzero(op: scatter.NonzeroOp, cursor: _Cursor) -> Result:
@@ -270,7 +286,7 @@ def _nonzero(op: scatter.NonzeroOp, cursor: _Cursor) -> Result:
         return Result(op.type, [], "set", 0)
     # Flattened in a nest of its own, where its bounds can be proven. Fusion inlines it.
     row = TensorType.of(mask.dtype, [mask.numel], mask.device)
-    flattened = cursor.emit(tabulate(row, lambda at: build.read(op.mask, unravel(at[0], mask.shape))))
+    flattened = cursor.emit(_tabulate(row, lambda at: build.read(op.mask, unravel(at[0], mask.shape))))
 
     def selected(at: Sequence[Size]) -> Node:
         return build.read(flattened, at)
@@ -300,7 +316,7 @@ def _spmm(op: scatter.SpmmOp, cursor: _Cursor) -> Result:
         return build.cast(total if combiner == "add" else build.select(run.length > 0, total, 0), dtype)
 
     if type_of(op.matrix).layout == "sparse_csr":
-        return tabulate(op.type, of_row)
+        return _tabulate(op.type, of_row)
     entry, feature = variables([count, op.type.shape[1]])
     row, column = (build.read(indices[0], [dimension, entry]) for dimension in range(2))
     update = Update((entry, feature), (build.bound(row, rows), feature), term(entry, column, feature))
@@ -325,26 +341,27 @@ _LOWERINGS: dict[type[Operation], Callable[[Any, _Cursor], Result]] = {
 }
 
 
-class _Lower(RewritePattern):
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: tensor.TensorOp, rewriter: PatternRewriter) -> None:
-        cursor = _Cursor(rewriter, host.hints_around(op))
-        with at_line(line_of(op)):
-            # A scatter into an empty tensor still has indices to refuse.
-            is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
-            value = cursor.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, cursor))
-        op.result.replace_all_uses_with(value)
-        rewriter.erase(op)
-
-
 @dataclass(frozen=True)
 class LowerToLoops(ModulePass):
     name = "lower-to-loops"
 
+    drafts: bool = False
+    """Whether the nests may stay graphs, as `nests/drafts.py` describes."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        # xDSL's walker would visit the scalar ops too, which adds a tenth to this pass.
-        for inner in outermost(op, tensor.TensorOp):
-            _Lower().match_and_rewrite(inner, PatternRewriter(inner))
+        for function in op.ops:
+            hints = function.hints if isinstance(function, host.FuncOp) else {}
+            for inner in outermost(function, tensor.TensorOp):
+                _lower(inner, _Cursor(inner, hints, draft_nest if self.drafts else write_nest))
         for sparse in outermost(op, scatter.SparseOp):
             if not sparse.result.uses:
                 Rewriter.erase_op(sparse)
+
+
+def _lower(op: tensor.TensorOp, cursor: _Cursor) -> None:
+    with at_line(line_of(op)):
+        # A scatter into an empty tensor still has indices to refuse.
+        is_empty = 0 in op.type.shape and not isinstance(op, scatter.UpdateOp)
+        value = cursor.emit(Result(op.type, [], "set", 0) if is_empty else _LOWERINGS[type(op)](op, cursor))
+    op.results[0].replace_all_uses_with(value)
+    Rewriter.erase_op(op)

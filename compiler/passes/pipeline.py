@@ -9,11 +9,12 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin
+from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.passes import ModulePass
 
 from kcompile.backend import Backend
 from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, sizes, tensor, tiles
+from kcompile.nests import drafts
 from kcompile.passes.buffers import AllocateBuffers
 from kcompile.passes.fusion import Fuse
 from kcompile.passes.inline_views import InlineViews
@@ -50,7 +51,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
         "loops": [
             LowerContractions(),
             PredicateMasks(),
-            LowerToLoops(),
+            LowerToLoops(drafts=True),
             ProveBounds(),
             InlineViews(),
             UnifySizes(),
@@ -65,6 +66,20 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
             VerifyLaunchChecks(),
         ],
     }
+
+
+def run(steps: Sequence[ModulePass], module: ModuleOp) -> None:
+    """Only a pass that sets `takes_drafts` is shown one, and none is left at the end."""
+    with compiling():
+        try:
+            for step in steps:
+                if not getattr(step, "takes_drafts", False):
+                    drafts.write_out(module)
+                step.apply(context(), module)
+                if verify_each_pass:
+                    module.verify()
+        finally:
+            drafts.write_out(module)
 
 
 @functools.cache

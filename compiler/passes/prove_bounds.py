@@ -31,6 +31,7 @@ from kcompile.nests.scalars import TRUE, Bound, Coordinate, Node, NonNegative, R
 @dataclass(frozen=True)
 class ProveBounds(ModulePass):
     name = "prove-bounds"
+    takes_drafts = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         what = "an access is outside its tensor"

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -29,18 +29,26 @@ from kcompile.dialects.queries import sizes_in
 from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.syntax import SizesAttr
 from kcompile.dialects.types import TensorType
+from kcompile.nests import drafts
 
 
 @dataclass(frozen=True)
 class UnifySizes(ModulePass):
     name = "unify-sizes"
+    takes_drafts = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in op.ops:
             if isinstance(function, host.FuncOp):
                 _merge_repeats(function.body.block)
-                for bind in [inner for inner in function.body.block.ops if isinstance(inner, host.BindOp)]:
+                ops = list(function.body.block.ops)
+                compared = {side for inner in ops if _is_equation(inner) for side in sizes_in(inner)}
+                for bind in [inner for inner in ops if isinstance(inner, host.BindOp) and inner.symbol in compared]:
                     _assume_constant(bind)
+
+
+def _is_equation(op: object) -> TypeGuard[host.NumberOp]:
+    return isinstance(op, host.NumberOp) and op.callee.data == "operator.eq"
 
 
 def _after(op: Operation) -> list[Operation]:
@@ -52,14 +60,16 @@ def _after(op: Operation) -> list[Operation]:
 
 def _merge_repeats(block: Block) -> None:
     first: dict[object, Operation] = {}
+    merged: dict[Any, Size] = {}
     for op in list(block.ops):
+        replace_symbols([op], merged)
         if isinstance(op, host.ItemOp | host.NumberOp):
             key: object = op.name, tuple(op.operands), repr(op.properties), op.result_types
             if (twin := first.setdefault(key, op)) is not op:
                 Rewriter.replace_op(op, [], twin.results)
         elif isinstance(op, host.BindOp) and (twin := first.setdefault(op.value, op)) is not op:
             assert isinstance(twin, host.BindOp)
-            replace_symbols(_after(op), {op.symbol: twin.symbol})
+            merged[op.symbol] = twin.symbol
             Rewriter.erase_op(op)
 
 
@@ -67,7 +77,7 @@ def _assume_constant(bind: host.BindOp) -> None:
     between: list[Operation] = []
     for op in _after(bind):
         condition = op.condition.owner if isinstance(op, host.RequireOp) else None
-        if isinstance(condition, host.NumberOp) and condition.callee.data == "operator.eq":
+        if _is_equation(condition):
             symbol, value = sorted(condition.arguments.data.positional, key=lambda side: isinstance(side, int))
             if symbol is bind.symbol and isinstance(value, int) and value >= 0 and len(op.operands) == 1:
                 break
@@ -83,6 +93,7 @@ def _assume_constant(bind: host.BindOp) -> None:
         # Arithmetic on the one element goes along, and leaves the reduction behind it free to join a later kernel.
         source = item.tensor.owner
         if isinstance(source, loops.NestOp) and len(source.results) == 1 and item.tensor.has_one_use():
+            drafts.write_out(source)
             if not any(isinstance(inner, loops.LoopOp) for inner in source.walk()):
                 late.insert(0, source)
     end = next(other for other in _after(op) if isinstance(other, host.WriteOp | host.ReturnOp))
@@ -94,6 +105,7 @@ def _assume_constant(bind: host.BindOp) -> None:
 def _may_assume(op: Operation, symbol: Symbol) -> bool:
     if isinstance(op, host.NumberOp | launches.ViewOp) or symbol not in sizes.symbols(sizes_in(op)):
         return True
+    drafts.write_out(op)
     trusts = any(isinstance(inner, scalars.BoundOp) and inner.mode.data == "given" for inner in op.walk())
     return isinstance(op, loops.NestOp) and not trusts and all(init is not None or _is_plain(op) for init in op.inits)
 
@@ -104,7 +116,7 @@ def _is_plain(nest: loops.NestOp) -> bool:
     return not any(update.is_indirect for update in updates)
 
 
-def replace_symbols(ops: Iterable[Operation], values: Mapping[Symbol, Size]) -> None:
+def replace_symbols(ops: Iterable[Operation], values: Mapping[Any, Size]) -> None:
     def size(old: Size) -> Size:
         return sizes.substitute(old, lambda atom: values.get(atom, atom))
 
@@ -118,6 +130,9 @@ def replace_symbols(ops: Iterable[Operation], values: Mapping[Symbol, Size]) -> 
             return ArgumentsAttr(Arguments(*literal(tuple(old.data))))
         return SizesAttr(tuple(map(size, old.data))) if isinstance(old, SizesAttr) else old
 
+    ops = [op for op in ops if values and not values.keys().isdisjoint(sizes.symbols(sizes_in(op)))]
+    for op in ops:
+        drafts.write_out(op)
     for op in (inner for outer in ops for inner in outer.walk()):
         op.properties = {name: attribute(old) for name, old in op.properties.items()}
         for defined in (*op.results, *(argument for region in op.regions for argument in region.block.args)):

@@ -51,11 +51,7 @@ class Compilation:
 
     def _advance(self, stage: str) -> None:
         while stage in self._remaining:
-            with pipeline.compiling():
-                for step in self._remaining.pop(next(iter(self._remaining))):
-                    step.apply(pipeline.context(), self.module)
-                    if pipeline.verify_each_pass:
-                        self.module.verify()
+            pipeline.run(self._remaining.pop(next(iter(self._remaining))), self.module)
 
     @property
     def source(self) -> str:

@@ -50,6 +50,7 @@ class _Rows(NamedTuple):
 @dataclass(frozen=True)
 class GroupScatters(ModulePass):
     name = "cpu-group-scatters"
+    takes_drafts = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         scatters: dict[object, list[tuple[loops.NestOp, Nest, _Rows]]] = {}

@@ -27,6 +27,7 @@ from kcompile.passes.fusion.planner import fuse_block
 @dataclass(frozen=True)
 class Fuse(ModulePass):
     name = "fuse"
+    takes_drafts = True
 
     costs: backend.Costs = backend.Costs()
     target: str | None = None
