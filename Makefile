@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup demo test lint linked imports typecheck lit pytest bench
+.PHONY: setup demo test lint linked imports typecheck bytecode lit pytest bench
 
 setup: $(READY)
 
@@ -31,10 +31,14 @@ imports: $(READY) linked
 typecheck: $(READY) linked
 	MYPYPATH=build/linked $(BIN)/mypy -p kcompile
 
-lit: $(READY)
+# Tests start many processes, and where Python may not write bytecode each would compile all of the source again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q compiler dialects backends examples
+
+lit: $(READY) bytecode
 	PATH="$(CURDIR)/$(BIN):$$PATH" lit --succinct --verbose tests/filecheck
 
-pytest: $(READY)
+pytest: $(READY) bytecode
 	$(BIN)/pytest --quiet --numprocesses=2
 
 # The tests that take minutes or many gigabytes. For example: make test-large ARGS=tests/test_models.py

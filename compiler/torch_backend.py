@@ -76,6 +76,7 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `kcompile.compile`. torch's `mode` tunes its own compiler, and means nothing here."""
     compiled = compile(_Graph(graph), **options or {})
+    compiled.history.counts = frozenset()  # Dynamo gives another graph when a size changes
     # What Dynamo has seen change need not be compiled as a constant first.
     for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         example, path = node.meta.get("example_value"), f"args[{position}]"

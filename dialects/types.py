@@ -122,7 +122,7 @@ LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "s
 
 
 def is_scalar(type: Attribute) -> bool:
-    return type in _DTYPES
+    return type is not INDEX and (id(type) in _BY_IDENTITY or type in _DTYPES)
 
 
 def dtype_of(value: SSAValue) -> DType:

@@ -1,6 +1,8 @@
 """Fixtures for every test: the targets under test, a private cache, and a seeded generator."""
 
+import gc
 import os
+import sys
 import tempfile
 
 # Workers share the cores, so torch's idle threads must not spin. OpenMP reads this when torch is imported.
@@ -13,6 +15,7 @@ from device_slips import Watch
 from kcompile.passes import pipeline
 
 pytest.register_assert_rewrite("differential")
+_FROZEN_MODULES = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
@@ -51,6 +54,15 @@ def without_device_slips(request, monkeypatch):
     slips = Watch(monkeypatch).slips if _target_of(request.node) == "cuda-sim" else []
     yield
     assert not slips, f"On a GPU this test would leave these on the CPU; give them to `on_target`: {slips}"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_setup(item):
+    """Each full collection would walk the million objects of the libraries, for a seventh of the time."""
+    if len(sys.modules) > item.config.stash.get(_FROZEN_MODULES, 0) + 50:
+        item.config.stash[_FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

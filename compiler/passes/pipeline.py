@@ -24,6 +24,7 @@ from kcompile.passes.lower_to_loops import LowerToLoops
 from kcompile.passes.predicate_masks import PredicateMasks
 from kcompile.passes.prove_bounds import ProveBounds
 from kcompile.passes.unify_sizes import UnifySizes
+from kcompile.passes.verification import Verifier
 from kcompile.passes.verify_devices import VerifyDevices
 
 PASSES: tuple[type[ModulePass], ...] = (
@@ -68,7 +69,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
     }
 
 
-def run(steps: Sequence[ModulePass], module: ModuleOp) -> None:
+def run(steps: Sequence[ModulePass], module: ModuleOp, verify: Verifier) -> None:
     """Only a pass that sets `takes_drafts` is shown one, and none is left at the end."""
     with compiling():
         try:
@@ -77,7 +78,7 @@ def run(steps: Sequence[ModulePass], module: ModuleOp) -> None:
                     drafts.write_out(module)
                 step.apply(context(), module)
                 if verify_each_pass:
-                    module.verify()
+                    verify(module)
         finally:
             drafts.write_out(module)
 

@@ -18,7 +18,7 @@ import torch
 from kcompile import limits
 from kcompile.errors import CompileError, Error, Line, message
 from kcompile.passes.pipeline import compiling
-from kcompile.python import lists, modes, outside, protocols
+from kcompile.python import counts, lists, modes, outside, protocols
 from kcompile.python.eager_regions import Pending, Site
 from kcompile.python.flow import Tracer
 from kcompile.python.frames import resume
@@ -154,6 +154,8 @@ class _Attempt:
             raise _Again(self._sharing([paths])) from None
         except NeedsWholeTensors:
             self._again(retakes_views=True)
+        except counts.Foreseen:
+            self._again()
         except lists.CannotStack:
             self._again(may_stack=False)
         except Interrupt as interrupt:

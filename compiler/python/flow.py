@@ -21,7 +21,7 @@ from torch import Tensor
 
 from kcompile import limits
 from kcompile.errors import CompileError, Line
-from kcompile.python import branches, calls, lists, modes, outside, paths, protocols
+from kcompile.python import branches, calls, counts, lists, modes, outside, paths, protocols
 from kcompile.python.bytecode import Instruction
 from kcompile.python.frames import Exit, Frame, Generator, Machine
 from kcompile.python.layout import Loop, handlers, is_except
@@ -77,6 +77,7 @@ class Tracer(Machine):
         self.failed_at: tuple[BaseException, Region] | None = None
         self.guard_lines: dict[Any, Line | None] = {}
         self._ticks = self._hidden = self._count = 0
+        self._long = counts.LONG  # how many ops there must be for the next look at them
         self._active: list[_Activation] = []
 
     def line(self) -> Line | None:
@@ -92,6 +93,9 @@ class Tracer(Machine):
         if not self._can_stop:
             return self._result(function, args, kwargs)
         check_interrupt()
+        if self.recorder.count >= self._long:
+            self._long = 2 * self.recorder.count
+            self.session.inputs.foresee()
         sites, self._ticks = self.session.sites, self._ticks + 1
         sites.append(tick := self._ticks)
         if self._count != self.recorder.count:

@@ -28,6 +28,8 @@ class History:
         self.boldness = Boldness.ALL if is_dynamic else Boldness.NONE
         self.catches_errors = False  # a `try` has been seen to matter, so the ops inside one that may fail run in eager
         self.typical: dict[str, int] = {}  # the values that named sizes are traced with
+        # The sizes to take for changing in the first compilation. None while the trace may still find some.
+        self.counts: frozenset[int] | None = frozenset() if is_dynamic else None
         self._past: dict[Hashable, tuple[Any, ...]] = {}
         self._present: dict[Hashable, Any] = {}
         self._misses_on_sizes = 0
@@ -50,4 +52,4 @@ class History:
     def commit(self) -> None:
         for key, value in self._present.items():
             self._past[key] = (*self._past.get(key, ()), value)
-        self._present = {}
+        self._present, self.counts = {}, frozenset()

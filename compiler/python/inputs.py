@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kcompile import limits
 from kcompile.errors import Error, message
+from kcompile.python import counts
 from kcompile.python.guards import Origin, Place
 from kcompile.python.history import Boldness, extent_key
 from kcompile.python.world import World
@@ -152,8 +153,10 @@ class Inputs:
         return meta.dense() if private.is_transformed(real) else meta
 
     def _size(self, real: Tensor, place: Place, dim: int) -> Any:
-        value = real.size(dim)
-        values = self.history.note(extent_key(place.path, real.dim(), "size", dim), value)
+        value, name = real.size(dim), extent_key(place.path, real.dim(), "size", dim)
+        if value in (self.history.counts or ()) and self._may_count(real, place, dim):
+            self.history.presume(name, str(value))
+        values = self.history.note(name, value)
         if not (self.is_dynamic and value > 1 and (values or self._is_likely_to_change(real, place, dim))):
             return value
         # Sizes that have always been equal share a symbol, until that has cost a compilation.
@@ -162,6 +165,25 @@ class Inputs:
             self._sizes[key] = self.recorder.symbols.size(value)
             self.world.paths[self._sizes[key].node.expr] = f"{place.path}.size({dim})"
         return self._sizes[key]
+
+    @staticmethod
+    def _may_count(real: Tensor, place: Place, dim: int) -> bool:
+        is_parameter = isinstance(real, torch.nn.Parameter)
+        return place.origin is not Origin.STATE and not is_parameter and (dim == 0 or not real.is_floating_point())
+
+    def foresee(self) -> None:
+        """Starts the trace again if it has shown that some sizes of the arguments are likely to change."""
+        if self.history.counts is not None or not self.is_dynamic or self.is_transformed:
+            return
+        found = counts.counts_in(self.recorder)
+        reals = [(item.real, item.place) for item in self.lifted if item.real is not None]
+        with private.without_torch_function():
+            sizes = [
+                size for real, at in reals for dim, size in enumerate(real.shape) if self._may_count(real, at, dim)
+            ]
+        if not found.isdisjoint(sizes):
+            self.history.counts = found
+            raise counts.Foreseen
 
     def _is_likely_to_change(self, real: Tensor, place: Place, dim: int) -> bool:
         if id(real) in self.world.varying:

@@ -24,6 +24,7 @@ from kcompile.dialects.types import TensorType
 from kcompile.errors import CompileError, Line
 from kcompile.host.kernels import Kernel, source_lines
 from kcompile.passes import pipeline
+from kcompile.passes.verification import Verifier
 from kcompile.runtime import cache, host_code
 
 
@@ -47,11 +48,11 @@ class Compilation:
         # A GPU program may also compute on the CPU, as eager does with a CPU index.
         self._backends = {"cpu": backends.find("cpu"), backend.device_type: backend}
         self._remaining = pipeline.stages(device or backend.device_type, list(self._backends.values()))
-        self._stages = tuple(self._remaining)
+        self._stages, self._verifier = tuple(self._remaining), Verifier()
 
     def _advance(self, stage: str) -> None:
         while stage in self._remaining:
-            pipeline.run(self._remaining.pop(next(iter(self._remaining))), self.module)
+            pipeline.run(self._remaining.pop(next(iter(self._remaining))), self.module, self._verifier)
 
     @property
     def source(self) -> str:
