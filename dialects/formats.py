@@ -18,6 +18,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kcompile.dialects import sizes, syntax
+from kcompile.dialects.operations import Op
 
 # How each kind of attribute is parsed and spelled.
 _BARE: dict[Any, tuple[Any, Any]] = {
@@ -66,5 +67,5 @@ def untyped(format: str) -> str:
     return f"{format} custom<Known>(type(operands))"
 
 
-class FormattedOp(IRDLOperation):
+class FormattedOp(Op):
     custom_directives = (Bare, Known)

@@ -14,7 +14,6 @@ from typing import Self
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntAttr, StringAttr, UnitAttr, i1, i64
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -33,6 +32,7 @@ from xdsl.utils.exceptions import VerifyException
 from kcompile.dialects import launches, literals, loops, races, syntax, trust
 from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.literals import Arguments, ArgumentsAttr
+from kcompile.dialects.operations import Op
 from kcompile.dialects.scalars import ERRORS
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.syntax import SizesAttr, require
@@ -58,7 +58,7 @@ def _alike(given: Sequence[SSAValue], expected: Sequence[Attribute], with_sizes:
 
 
 @irdl_op_definition
-class FuncOp(IRDLOperation):
+class FuncOp(Op):
     """A compiled function. Arguments that it writes to overlap no other argument, nor themselves.
 
     `names` are what errors call the arguments; `hints` are the values of the symbols on the call that was compiled.
@@ -167,7 +167,7 @@ class YieldOp(_TerminatorOp):
 
 
 @irdl_op_definition
-class IfOp(IRDLOperation):
+class IfOp(Op):
     """Runs one of two regions. What it yields is copied where its strides are not the result's."""
 
     name = "host.if"
@@ -186,7 +186,7 @@ class IfOp(IRDLOperation):
 
 
 @irdl_op_definition
-class WhileOp(IRDLOperation):
+class WhileOp(Op):
     """Runs its body while the condition holds. The body yields the next condition, then the next values.
 
     The results have the types of the body's arguments. A value with other strides is copied on its way in.
@@ -223,7 +223,7 @@ class WhileOp(IRDLOperation):
         return cls(condition, starts, body.detach_block(0))
 
 
-class _InvokeOp(IRDLOperation):
+class _InvokeOp(Op):
     inputs = var_operand_def()
     outputs = var_result_def()
     callee = prop_def(StringAttr)
@@ -308,7 +308,7 @@ class ItemOp(FormattedOp):
 
 
 @irdl_op_definition
-class BindOp(IRDLOperation):
+class BindOp(Op):
     """Gives a symbol its value, from here to the end of the block. A negative value is an error."""
 
     name = "host.bind"

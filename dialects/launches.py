@@ -8,7 +8,6 @@ from typing import Self
 from xdsl.dialects.builtin import StringAttr, SymbolNameConstraint
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     prop_def,
@@ -24,13 +23,14 @@ from xdsl.traits import NoTerminator
 from kcompile.dialects import syntax
 from kcompile.dialects.formats import FormattedOp, untyped
 from kcompile.dialects.loops import KernelOp
+from kcompile.dialects.operations import Op
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import SizesAttr, require
 from kcompile.dialects.types import TensorType, type_of
 
 
 @irdl_op_definition
-class AllocOp(IRDLOperation):
+class AllocOp(Op):
     """A new tensor with arbitrary contents."""
 
     name = "host.alloc"
@@ -54,7 +54,7 @@ class FreeOp(FormattedOp):
 
 
 @irdl_op_definition
-class ViewOp(IRDLOperation):
+class ViewOp(Op):
     """The memory of `base` from `offset` elements on, with the result's sizes and strides."""
 
     name = "host.view"
@@ -121,7 +121,7 @@ class LaunchOp(FormattedOp):
 
 
 @irdl_op_definition
-class CheckOp(IRDLOperation):
+class CheckOp(Op):
     """Raises, naming this op's line, if the launch or library call just before it failed."""
 
     name = "host.check"
@@ -133,7 +133,7 @@ class CheckOp(IRDLOperation):
 
 
 @irdl_op_definition
-class WaitOp(IRDLOperation):
+class WaitOp(Op):
     """Raises what the kernels launched so far have found wrong, such as an index out of range.
 
     A device that runs ahead of the host has to be waited for here, unless checks are deferred.

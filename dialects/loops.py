@@ -15,13 +15,13 @@ said in the `schedule` dialect.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, NoneType, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -39,11 +39,19 @@ from xdsl.traits import IsTerminator, NoTerminator
 
 from kcompile.dialects import scalars, syntax
 from kcompile.dialects.formats import FormattedOp, untyped
+from kcompile.dialects.operations import Op
 from kcompile.dialects.primitives import COMBINERS, ORDERED
 from kcompile.dialects.scalars import AccessOp, IndexedOp
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import Number, NumberAttr, SizesAttr, require
 from kcompile.dialects.types import INDEX, DType, TensorType, dtype_of, type_of
+
+_UNIT, _NONE = UnitAttr(), NoneType()
+
+
+@functools.lru_cache(maxsize=64)
+def _names(*names: str) -> ArrayAttr[StringAttr]:
+    return ArrayAttr(map(StringAttr, names))
 
 
 class KernelOp(FormattedOp):
@@ -80,13 +88,12 @@ class CombiningOp(KernelOp):
         **domain: Attribute,
     ) -> Self:
         starts = [
-            UnitAttr() if isinstance(init, SSAValue) else NoneType() if init is None else NumberAttr(init)
-            for init in inits
+            _UNIT if isinstance(init, SSAValue) else _NONE if init is None else NumberAttr(init) for init in inits
         ]
         return cls.create(
             operands=[init for init in inits if isinstance(init, SSAValue)],
             result_types=types,
-            properties={"combiners": ArrayAttr(map(StringAttr, combiners)), "starts": ArrayAttr(starts), **domain},
+            properties={"combiners": _names(*combiners), "starts": ArrayAttr(starts), **domain},
             regions=[Region(body)],
         )
 
@@ -269,7 +276,7 @@ class ScanOp(FormattedOp):
 
 
 @irdl_op_definition
-class WhileOp(IRDLOperation):
+class WhileOp(Op):
     """Carries scalars. The body yields a condition and the next values, which are taken only while it holds."""
 
     name = "loops.while"

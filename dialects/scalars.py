@@ -9,7 +9,6 @@ from xdsl.dialects.builtin import IndexType, StringAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AnyAttr,
-    IRDLOperation,
     VarConstraint,
     irdl_op_definition,
     operand_def,
@@ -22,6 +21,7 @@ from xdsl.printer import Printer
 
 from kcompile.dialects import primitives, sizes, syntax
 from kcompile.dialects.formats import FormattedOp, untyped
+from kcompile.dialects.operations import Op
 from kcompile.dialects.sizes import Size, Slot
 from kcompile.dialects.syntax import NumberAttr, SizesAttr, require
 from kcompile.dialects.types import INDEX, DType, TensorType, dtype_of, is_scalar, type_of
@@ -44,7 +44,7 @@ def _is_mask(value: SSAValue) -> bool:
     return value.type is not INDEX and value.type == _BOOL
 
 
-class IndexedOp(IRDLOperation):
+class IndexedOp(Op):
     """An op with size expressions. Its operands are `LEADING` values, the indices that its slots name, and a mask."""
 
     LEADING: ClassVar[int] = 0

@@ -15,6 +15,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from kcompile.dialects import sizes
+from kcompile.dialects.operations import Concrete
 from kcompile.dialects.sizes import Size, Slot, Symbol
 
 Number: TypeAlias = bool | int | float
@@ -193,7 +194,7 @@ def parse_body(parser: Parser, arguments: Sequence[Parser.Argument] = ()) -> tup
 
 
 @irdl_attr_definition
-class SizesAttr(Data[tuple[Size, ...]]):
+class SizesAttr(Data[tuple[Size, ...]], metaclass=Concrete):
     name = "tensor.sizes"
 
     @classmethod

@@ -18,12 +18,13 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, opt_operand_def, prop_def, result_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def, result_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kcompile.dialects import launches, loops, primitives, sizes, syntax
 from kcompile.dialects.literals import Arguments, ArgumentsAttr, Operand
+from kcompile.dialects.operations import Op
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.syntax import SizesAttr, require
 from kcompile.dialects.types import DType, TensorType, contiguous_strides, type_of
@@ -47,7 +48,7 @@ def holds_rows(type: TensorType, rows: Size) -> bool:
 
 
 @irdl_op_definition
-class ProductOp(IRDLOperation):
+class ProductOp(Op):
     """`left @ right + addend`, for matrices with any strides. The addend, if there is one, has the result's sizes.
 
     The tile's rows are either the rows of `left`, or the dimension that is summed.

@@ -14,6 +14,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from kcompile.dialects import sizes, syntax
+from kcompile.dialects.operations import Concrete
 from kcompile.dialects.sizes import Size
 
 
@@ -160,7 +161,7 @@ class TensorFields(NamedTuple):
 
 
 @irdl_attr_definition
-class TensorType(Data[TensorFields], TypeAttribute):
+class TensorType(Data[TensorFields], TypeAttribute, metaclass=Concrete):
     """A tensor. Its strides, in elements, say how it lies in memory if it is ever stored; the default is row-major.
 
     The strides of a value that a kernel computes are those of a dense tensor, in any order of dimensions.
@@ -176,8 +177,7 @@ class TensorType(Data[TensorFields], TypeAttribute):
         strides: Sequence[Size] | None = None,
         layout: str = "strided",
     ) -> TensorType:
-        explicit = None if strides is None or tuple(strides) == contiguous_strides(shape) else tuple(strides)
-        return TensorType(TensorFields(dtype, tuple(shape), device, explicit, layout))
+        return _tensor_type(dtype, tuple(shape), device, None if strides is None else tuple(strides), layout)
 
     @property
     def dtype(self) -> DType:
@@ -256,3 +256,13 @@ class TensorType(Data[TensorFields], TypeAttribute):
                 syntax.print_sizes(printer, self.data.strides)
             if self.layout != "strided":
                 printer.print_string(f", {self.layout}")
+
+
+@sizes.memoised
+def _tensor_type(
+    dtype: DType, shape: tuple[Size, ...], device: str, strides: tuple[Size, ...] | None, layout: str
+) -> TensorType:
+    """Thousands of values have a few dozen types, and what follows from each is then worked out once."""
+    return TensorType(
+        TensorFields(dtype, shape, device, None if strides == contiguous_strides(shape) else strides, layout)
+    )

@@ -41,6 +41,8 @@ PASSES: tuple[type[ModulePass], ...] = (
     VerifyLaunchChecks,
 )
 
+_MANY_OBJECTS = 100_000
+
 verify_each_pass = False
 """The tests set this. Verifying costs about as much as a pass."""
 
@@ -107,4 +109,6 @@ def compiling() -> Iterator[None]:
         sys.setrecursionlimit(limit)
         sizes.forget()
         if collects:
+            if gc.get_count()[0] > _MANY_OBJECTS:
+                gc.collect(1)  # or what survives would be walked once for each of the two young generations
             gc.enable()

@@ -108,7 +108,7 @@ _COMPARISONS = dict(zip(dis.cmp_op, (getattr(operator, name) for name in "lt le 
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _INTRINSICS = {3: [], 5: _apply(operator.pos, 1), 6: _apply(tuple, 1)}
 _OF_WITH = ("__enter__", "__exit__")
-_NOT = _apply(operator.not_, 1)
+_NOT, _TO_BOOL = _apply(operator.not_, 1), _apply(bool, 1)
 _SET_ITEM: list[Step] = [("bury", 2), ("bury", 2), *_apply(operator.setitem, 3), ("pop",)]  # from value, owner, key
 _SET_ATTRIBUTE: list[Step] = [("bury", 2), ("bury", 2), *_apply(setattr, 3), ("pop",)]
 _RETURN: list[Step] = [("store", RESULT), ("leave",)]
@@ -256,17 +256,18 @@ def _steps(opcodes: list[Any], index: int, code: CodeType) -> list[Step]:
         found = opcodes[min(index + offset, len(opcodes) - 1)].opname
         return _SYNONYMS.get(found, found)
 
-    opcode = opcodes[index]
-    if name(0) not in _TRANSLATIONS:
+    opcode, own = opcodes[index], name(0)
+    if own not in _TRANSLATIONS:
         return [("refuse", f"Python's instruction {opcode.opname}")]
-    steps = _TRANSLATIONS[name(0)](opcode.arg, opcode.argval)
-    following = next(name(offset) for offset in range(1, 5) if name(offset) != "NOP" or offset == 4)
-    if steps[-1:] == _apply(bool, 1) and following in _TAKES_ANY_TRUTH:
-        return steps[:-1]  # a condition may stay a tensor
-    if name(0) == "GET_ITER" and name(-1).startswith("CALL"):
+    steps = _TRANSLATIONS[own](opcode.arg, opcode.argval)
+    if steps[-1:] == _TO_BOOL:
+        if next(name(offset) for offset in range(1, 5) if name(offset) != "NOP" or offset == 4) in _TAKES_ANY_TRUTH:
+            return steps[:-1]  # a condition may stay a tensor
+    if own == "GET_ITER" and name(-1).startswith("CALL"):
         return _apply(protocols.loop_iterator, 1, True)
-    if name(0) == "CALL":
-        before = next(item for item in reversed(opcodes[:index]) if item.opname not in ("PRECALL", "EXTENDED_ARG"))
+    if own == "CALL":
+        earlier = (opcodes[at] for at in reversed(range(index)))
+        before = next(item for item in earlier if item.opname not in ("PRECALL", "EXTENDED_ARG"))
         return [("call", (opcode.arg, code.co_consts[before.arg]))] if before.opname == "KW_NAMES" else steps
     return steps
 

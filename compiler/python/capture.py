@@ -128,7 +128,7 @@ class _Attempt:
 
     def run(self) -> Captured:
         try:
-            with tracing(self.recorder), compiling(), self.session.active(), self.tracer.running():
+            with compiling(), tracing(self.recorder), self.session.active(), self.tracer.running():
                 start = modes.current()
                 try:
                     with located_by(self.tracer.line):

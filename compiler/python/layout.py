@@ -49,16 +49,18 @@ def _laid_out(code: CodeType) -> Layout:
     instructions = translated(code)
     _test_at_the_top(instructions)
     entry = Instruction("nop", line=code.co_firstlineno, next=instructions[0])
-    if entry in set().union(*_loops(_ordered(entry)).values()):  # a loop now has two ways in
+    loops = _loops(order := _ordered(entry))
+    if entry in set().union(*loops.values()):  # a loop now has two ways in
         entry.next = translated(code)[0]
-    for header, body in _loops(_ordered(entry)).items():
+        loops = _loops(order := _ordered(entry))
+    for header, body in loops.items():
         enter, again = (Instruction(op, line=header.line, next=header) for op in ("enter", "again"))
         for item in _ordered(entry):
             way_in = again if item in body else enter
             item.next, item.target = (way_in if end is header else end for end in (item.next, item.target))
-    order = _ordered(entry)
-    loops = _loops(order)
-    order.sort(key=lambda item: [*(header.pc for header, body in loops.items() if item in body), item.pc])
+    if loops:
+        loops = _loops(order := _ordered(entry))
+        order.sort(key=lambda item: [*(header.pc for header, body in loops.items() if item in body), item.pc])
     for pc, item in enumerate(order):
         item.pc = pc
     for header, body in loops.items():
@@ -67,7 +69,7 @@ def _laid_out(code: CodeType) -> Layout:
     lasting = {"__class__", first_argument} if "__class__" in code.co_freevars else set()
     if _FRAME_READERS.intersection(code.co_names):
         lasting = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    _analyse(order, frozenset(filter(None, lasting)))
+    _analyse(order, frozenset(filter(None, lasting)), bool(loops))
     return Layout(code.co_name, code.co_filename, first_argument, code.co_cellvars, order)
 
 
@@ -92,12 +94,13 @@ def _ordered(entry: Instruction) -> list[Instruction]:
     """What can be reached, in reverse postorder, and numbered so."""
     done, seen, pending = [], {entry}, [(entry, iter(entry.successors()))]
     while pending:
-        following = next((item for item in pending[-1][1] if item not in seen), None)
-        if following is None:
-            done.append(pending.pop()[0])
+        for following in pending[-1][1]:
+            if following not in seen:
+                seen.add(following)
+                pending.append((following, iter(following.successors())))
+                break
         else:
-            seen.add(following)
-            pending.append((following, iter(following.successors())))
+            done.append(pending.pop()[0])
     for pc, item in enumerate(reversed(done)):
         item.pc = pc
     return done[::-1]
@@ -136,7 +139,7 @@ def _describe(header: Instruction, body: list[Instruction], code: CodeType) -> N
         item.loop = loop
 
 
-def _analyse(order: list[Instruction], lasting: frozenset[str]) -> None:
+def _analyse(order: list[Instruction], lasting: frozenset[str], has_loops: bool) -> None:
     for item in order:
         item.live, item.is_doomed = lasting, True
     is_settled = False
@@ -152,7 +155,7 @@ def _analyse(order: list[Instruction], lasting: frozenset[str]) -> None:
             live = live | item.handler.live if item.handler else live
             is_doomed = item.op not in ("return", "again", "yield", "yield_from") and all(end.is_doomed for end in ends)
             if (live, is_doomed) != (item.live, item.is_doomed):
-                item.live, item.is_doomed, is_settled = live, is_doomed, False
+                item.live, item.is_doomed, is_settled = live, is_doomed, not has_loops
 
 
 def handlers(instruction: Instruction) -> list[Instruction]:

@@ -24,8 +24,9 @@ from kcompile.trace.symbols import SYMBOLIC, is_unbacked, settled, symbols_in
 
 aten = torch.ops.aten
 
+_DEVICE = torch.ops.prim.device.default
 _QUERIES = {
-    torch.ops.prim.device.default,
+    _DEVICE,
     torch.ops.prim.layout.default,
     aten.is_same_size.default,
     aten.is_pinned.default,
@@ -95,6 +96,8 @@ class Dispatch(private.TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and type(args[0]) is private.FakeTensor:
+            return args[0].device  # autograd asks several times for each op
         kwargs = kwargs or {}
         if self.recorder.is_paused or func in _QUERIES or func.namespace == "profiler":
             return func(*args, **kwargs)

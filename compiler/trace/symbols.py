@@ -7,6 +7,7 @@ when it comes from data: a decision on it must be a branch in the program, and a
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ import torch
 
 from kcompile.trace import private
 from kcompile.trace.private import ConstantSource, DimDynamic, PythonPrinter, ShapeEnv, SymNode, ValueRanges
+from kcompile.trace.symbolic_numbers import shared
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBERS = (bool, int, float, *SYMBOLIC)
@@ -26,9 +28,19 @@ MODULES = {"builtins": builtins, "math": math, "operator": operator, "torch": to
 _KINDS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
+@functools.lru_cache(maxsize=4096)
+def _free_symbols(expression: sympy.Basic) -> frozenset[Any]:
+    return frozenset(expression.free_symbols)
+
+
 def qualified(function: Callable[..., Any]) -> str:
     """The name of a formula's function, in one of `MODULES`."""
     return f"{function.__module__.lstrip('_')}.{function.__name__}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _value_of(expression: sympy.Basic, *values: tuple[sympy.Symbol, Any]) -> int:
+    return int(expression.xreplace({symbol: sympy.sympify(value) for symbol, value in values}))
 
 
 def kind_of(number: Any) -> type:
@@ -51,7 +63,7 @@ def symbols_in(items: Iterable[Any]) -> set[Any]:
 
 def settled(number: Any) -> Any:
     """A plain number in place of a symbolic one that has turned out constant."""
-    if isinstance(number, SYMBOLIC) and not number.node.expr.free_symbols:
+    if isinstance(number, SYMBOLIC) and not _free_symbols(number.node.expr):
         return kind_of(number)(number)
     return number
 
@@ -60,6 +72,8 @@ class Symbols(ShapeEnv):
     """torch's reasoning about symbols, made to fit a program with branches."""
 
     def __init__(self, on_assumption: Callable[[torch.SymBool], None]) -> None:
+        self.nodes: dict[Any, Any] = {}
+        self.answers: dict[Any, Any] = {}  # what follows from all that is known of the symbols now
         super().__init__(duck_shape=False)
         self.backed: list[Any] = []
         self.formulas: dict[sympy.Symbol, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
@@ -106,7 +120,7 @@ class Symbols(ShapeEnv):
         return result != 0 if kind is bool else result
 
     def roots(self, expression: sympy.Basic) -> set[sympy.Symbol]:
-        found = set(expression.free_symbols)
+        found = set(_free_symbols(expression))
         for symbol in found & self.formulas.keys():
             found = (found - {symbol}).union(*(self.replace(root).free_symbols for root in self._formula_roots[symbol]))
         return found
@@ -127,14 +141,13 @@ class Symbols(ShapeEnv):
         if not isinstance(size, SYMBOLIC):
             return size
         expression = size.node.expr
-        guesses = {symbol: self.estimate_symbol(symbol) for symbol in expression.free_symbols}
-        return int(expression.xreplace({symbol: sympy.sympify(value) for symbol, value in guesses.items()}))
+        return _value_of(expression, *((symbol, self.estimate_symbol(symbol)) for symbol in _free_symbols(expression)))
 
     def estimate_symbol(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._hints:
             return self._hints[symbol]
         upper = self.var_to_range[symbol].upper
-        return int(upper) if upper.is_Integer and 0 <= upper < _LARGE else self._expected.get(symbol, _TYPICAL)
+        return int(upper) if upper.is_Integer and 0 <= int(upper) < _LARGE else self._expected.get(symbol, _TYPICAL)
 
     def expect(self, symbols: Iterable[sympy.Symbol], shape: Sequence[Any]) -> None:
         """Guesses sizes that count some elements of a tensor. Of a matrix of pairs, each row has only so many."""
@@ -144,7 +157,7 @@ class Symbols(ShapeEnv):
 
     def wrap(self, symbol: sympy.Symbol) -> Any:
         kind, wrapper = (int, torch.SymInt) if symbol.is_integer else (float, torch.SymFloat)
-        return wrapper(SymNode(symbol, self, kind, self._hints.get(symbol)))
+        return wrapper(shared(SymNode(symbol, self, kind, self._hints.get(symbol))))
 
     def conditions(self) -> list[sympy.Basic]:
         """All that the trace has assumed about backed symbols."""
@@ -195,8 +208,11 @@ class Symbols(ShapeEnv):
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         """A product's derivative asks whether an operand lies by columns, only to lay out its result."""
+        answers, key = self.answers, (sym_node, self._suppress_guards_tls(), *args, *kwargs.items())
         try:
-            return super().evaluate_sym_node(sym_node, *args, **kwargs)
+            if key not in answers:
+                answers[key] = super().evaluate_sym_node(sym_node, *args, **kwargs)
+            return answers[key]
         except private.GuardOnDataDependentSymNode:
             if type(private.running_backward_node()).__name__ not in ("MmBackward0", "AddmmBackward0"):
                 raise
@@ -205,7 +221,19 @@ class Symbols(ShapeEnv):
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
         # A replacement holds everywhere, even before the check that justifies it, so data gets none.
         if not any(self.is_unbacked(symbol) for symbol in (a, *tgt.free_symbols)):
+            before = self.replacements.get(a)
             super()._set_replacement(a, tgt, msg)
+            if self.replacements.get(a) != before:
+                self.answers = {}
+
+    def _update_version_counter(self) -> None:
+        before = self._version_counter
+        super()._update_version_counter()
+        if self._version_counter != before:
+            self.answers = {}
+
+    def create_unbacked_symint(self, *args: Any, **kwargs: Any) -> torch.SymInt:  # type: ignore[override]
+        return torch.SymInt(shared(super().create_unbacked_symint(*args, **kwargs).node))
 
     # torch words a stack trace for every symbol and guard, and spends a second importing its exporter to do so.
 

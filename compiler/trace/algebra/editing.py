@@ -39,11 +39,14 @@ class Editor:
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self._definitions: dict[sympy.Symbol, Node | None] = {}
         for node in graph.nodes:
-            self._definitions = node.needs | self._definitions
+            for symbol, definition in node.needs.items():
+                self._definitions.setdefault(symbol, definition)
             for operand in dict.fromkeys(node.operands):
                 self.users[operand].append(node)
         self._numbers: dict[Symbol, Any] = {}
         self._shapes: dict[Value, tuple[Size, ...]] = {}
+        self._sizes: dict[sympy.Basic, Size] = {}
+        self._estimates: dict[Size, int] = {}
         self._added: list[Node] = []
 
     # ---- sizes, as polynomials that can be compared and divided without making a guard
@@ -51,6 +54,11 @@ class Editor:
     def size(self, extent: Any) -> Size:
         if isinstance(extent := settled(extent), int):
             return extent
+        if (expression := extent.node.expr) not in self._sizes:
+            self._sizes[expression] = self._polynomial(extent)
+        return self._sizes[expression]
+
+    def _polynomial(self, extent: Any) -> Size:
         expression, total = extent.node.expr, 0
         for monomial, count in expression.as_coefficients_dict().items():
             powers = {} if monomial == 1 else monomial.as_powers_dict()
@@ -72,8 +80,10 @@ class Editor:
         return sum(math.prod((self._numbers[atom] for atom in atoms), start=count) for atoms, count in parts)
 
     def estimate(self, size: Size) -> int:
-        hints = {symbol.name: self.symbols.estimate(self._numbers[symbol]) for symbol in sizes.symbols([size])}
-        return sizes.estimate(size, hints)
+        if size not in self._estimates:
+            hints = {symbol.name: self.symbols.estimate(self._numbers[symbol]) for symbol in sizes.symbols([size])}
+            self._estimates[size] = sizes.estimate(size, hints)
+        return self._estimates[size]
 
     def shape(self, value: Value) -> tuple[Size, ...]:
         if value not in self._shapes:

@@ -33,15 +33,20 @@ class Planner:
     def __init__(self, editor: Editor, patterns: Patterns) -> None:
         self.editor, self.patterns = editor, patterns
         self._plans: dict[Term, tuple[float, Split | None]] = {}
+        self._patterns: dict[Value, Pattern | None] = {}
 
     def count(self, labels: Iterable[Var]) -> int:
         return math.prod(self.editor.estimate(label.extent) for label in labels)
 
     def pattern(self, value: Value) -> Pattern | None:
         """A zero stays one through a cast."""
-        if value.node is not None and value.node.target is torch.ops.aten._to_copy.default:
-            return self.pattern(value.node.args[0])
-        return self.patterns.of(value) if all(isinstance(size, int) for size in self.editor.shape(value)) else None
+        if value not in self._patterns:
+            if value.node is not None and value.node.target is torch.ops.aten._to_copy.default:
+                self._patterns[value] = self.pattern(value.node.args[0])
+            else:
+                is_fixed = all(isinstance(size, int) for size in self.editor.shape(value))
+                self._patterns[value] = self.patterns.of(value) if is_fixed else None
+        return self._patterns[value]
 
     def _sparse(self, term: Term) -> Iterator[Factor]:
         return (factor for factor in term.factors if factor.lookup is None and self.pattern(factor.value))
@@ -54,8 +59,9 @@ class Planner:
 
     def coefficient(self, term: Term) -> Factor | None:
         """The factor whose zeros are skipped. It is summed over: outside a contraction, 0 * NaN must stay NaN."""
-        looked_up = set(looked_up_labels(term))
-        found = (f for f in self._sparse(term) if set(f.labels) & set(term.summed) and looked_up.isdisjoint(f.labels))
+        sparse = [*self._sparse(term)]
+        looked_up = set(looked_up_labels(term) if sparse else ())
+        found = (f for f in sparse if set(f.labels) & set(term.summed) and looked_up.isdisjoint(f.labels))
         return next(found, None)
 
     def non_zeros(self, factor: Factor) -> tuple[dict[Var, np.ndarray], np.ndarray]:

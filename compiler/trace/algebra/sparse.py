@@ -88,6 +88,9 @@ def _promising(editor: Editor, planner: Planner) -> dict[Node, None]:
 
 
 def _pays(planner: Planner, found: Sum) -> bool:
+    # Planning is slow, and could not change the answer for these.
+    if not any(planner.has_pattern(term) or _has_interleaved_rows(planner, term) for term in found.terms):
+        return False
     pieces, editor = [piece for term in found.terms for piece in planner.pieces(term)], planner.editor
     if not any(map(planner.coefficient, pieces)):
         is_plain = len(pieces) == len(found.terms) and all(len(planner.loops(piece)) <= 2 for piece in pieces)
@@ -110,8 +113,10 @@ def _pays(planner: Planner, found: Sum) -> bool:
 
 def _has_interleaved_rows(planner: Planner, term: Term) -> bool:
     """Whether it gathers or scatters rows in which each channel has several components, and multiplies those."""
+    if len(term.factors) < 2 or not (term.scatter or any(factor.lookup for factor in term.factors)):
+        return False
     loops = planner.loops(term)
-    if len(term.factors) < 2 or len(loops) != 2 or planner.count(loops[1:]) < _FEWEST_CHANNELS:
+    if len(loops) != 2 or planner.count(loops[1:]) < _FEWEST_CHANNELS:
         return False
     if any(factor.lookup and factor.lookup.parts > 1 for factor in term.factors):
         return True

@@ -9,6 +9,7 @@ them, which is how an einsum's indices survive the views that torch turns it int
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -68,14 +69,20 @@ class Factor(NamedTuple):
 
     @property
     def labels(self) -> Labels:
-        return tuple(label for at in self.at for label in digits(at))
+        return _labels(self.at)
 
 
+@sizes.memoised
 def digits(at: Size) -> Labels:
     """The labels of a coordinate, the one with the longest step first."""
     return tuple(
         sorted(sizes.free(at), key=lambda label: (-sizes.estimate(sizes.slope(at, label) or 0, {}), label.tag))
     )
+
+
+@sizes.memoised
+def _labels(coordinates: tuple[Size, ...]) -> Labels:
+    return tuple(label for at in coordinates for label in digits(at))
 
 
 class Place(NamedTuple):
@@ -96,7 +103,7 @@ class Term:
         places = tuple(Place(0, fresh(size)) for size in shape)
         return Term(1.0, (Factor(value, tuple(position(place.labels) for place in places)),), places)
 
-    @property
+    @functools.cached_property
     def kept(self) -> Labels:
         return tuple(label for place in self.places for label in place.labels)
 
