@@ -178,8 +178,17 @@ class Unordered:
                 is_safe = all(_is_apart(*pair) for pair in itertools.combinations(owned | read, 2) if owned & set(pair))
             if not is_safe:
                 raise Retry
+            if _sets_everything(result):
+                result.init = None
         checks = [update for buffer, _, update in self.updates if buffer is None]
         return Nest([*results.values(), *further], checks), list(results)
+
+
+def _sets_everything(result: Result) -> bool:
+    """Updates with no data in their coordinates set an element at most once, so it is enough to count them."""
+    if result.combiner != "set" or any(update.is_scatter or update.mask is not TRUE for update in result.updates):
+        return False
+    return sum(sizes.product(loop.extent for loop in update.loops) for update in result.updates) == result.type.numel
 
 
 def stored_type(buffer: Buffer) -> TensorType:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -47,6 +47,11 @@ class Cotangent(NamedTuple):
 
     def where(self, condition: Node) -> Cotangent:
         return Cotangent(self.value, tuple(dict.fromkeys((*self.conditions, *conjuncts(condition)))))
+
+    def split(self, is_taken: Callable[[Node], bool]) -> tuple[Cotangent, Node]:
+        """Itself without some of its conditions, and those."""
+        taken = list(filter(is_taken, self.conditions))
+        return Cotangent(self.value, tuple(each for each in self.conditions if each not in taken)), all_of(taken)
 
 
 def total(terms: Sequence[Cotangent]) -> Cotangent:

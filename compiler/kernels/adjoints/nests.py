@@ -24,7 +24,7 @@ from kcompile.kernels.values import computed_as
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.rewriting import first_variable, substitute
-from kcompile.nests.scalars import TRUE, Apply, Fold, Node, Read, Var, walk
+from kcompile.nests.scalars import TRUE, Apply, Fold, Node, NonNegative, Read, Var, bounds_in, conjuncts, walk
 
 _Seed = tuple[tuple[Var, ...], Node, Cotangent]
 """Some loops, a node inside them, and its cotangent."""
@@ -115,7 +115,16 @@ def _sum(tensor: SSAValue, terms: dict[_Place, list[Cotangent]], start: SSAValue
         if sizes.product(row) == len(totals) and all(isinstance(size, int) for size in row):
             if totals.keys() == {(loops, (*loops, *at)) for at in itertools.product(*map(range, row))}:
                 return Result(type, [Update(*place, each.or_zero) for place, each in totals.items()])
-    return Result(type, [Update(*place, each.value, each.mask) for place, each in totals.items()], "add", start or 0.0)
+    return Result(type, [_addition(*place, each) for place, each in totals.items()], "add", start or 0.0)
+
+
+def _addition(loops: tuple[Var, ...], coordinates: tuple[Size, ...], term: Cotangent) -> Update:
+    """While the element stays the same, adding zeros in a register is cheaper than skipping stores. The conditions
+    that may keep the coordinates in range stay."""
+    moving = frozenset().union(*map(sizes.free, coordinates))
+    guards = [guard for bound in bounds_in(*coordinates) for guard in conjuncts(bound.mask)]
+    inner, outer = term.split(lambda each: each.free <= moving or each in guards or isinstance(each, NonNegative))
+    return Update(loops, coordinates, inner.or_zero, outer)
 
 
 class _Sweep:
@@ -165,10 +174,9 @@ class _Sweep:
 
     def _enter(self, loops: tuple[Var, ...], loop: Var, seeds: Sequence[_Seed], cotangents: Cotangents) -> None:
         for node, term in self.through((*loops, loop), seeds).items():
-            steady = [condition for condition in term.conditions if loop not in condition.free]
-            varying = Cotangent(term.value, tuple(each for each in term.conditions if each not in steady))
+            varying, steady = term.split(lambda condition: loop not in condition.free)
             ever = build.fold("max", loop, varying.mask) if varying.conditions else build.non_negative(loop.extent - 1)
-            cotangents.add(node, Cotangent(build.fold("add", loop, varying.or_zero), tuple(steady)).where(ever))
+            cotangents.add(node, Cotangent(build.fold("add", loop, varying.or_zero)).where(steady & ever))
 
 
 def _is_element(node: Node) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from kcompile.dialects import host, loops, primitives, procedures, scalars, sizes
+from kcompile.dialects import host, loops, primitives, procedures, scalars
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, dtype_of, type_of
@@ -16,7 +16,7 @@ from kcompile.kernels.programs import checkpoints
 from kcompile.kernels.programs.bodies import Load, Loop, Statement, Store, Variable, carrying, counting
 from kcompile.kernels.programs.steps import Launch, Procedure, Repeat, Step, Verbatim
 from kcompile.nests import build, reader
-from kcompile.nests.nest import Nest, Result
+from kcompile.nests.nest import Nest
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import TRUE, Carried, Check, Node, Var, at_line
 
@@ -51,14 +51,7 @@ def opened(step: Step) -> Step:
 def _unchecked(nest: Nest) -> Nest:
     rewrite: Rewrite = Rewrite(hook=lambda node: rewrite(node.operands[0]) if isinstance(node, Check) else None)
     results = [replace(result, updates=list(map(rewrite.update, result.updates))) for result in nest.results]
-    return Nest([replace(each, init=None) if _sets_everything(each) else each for each in results], line=nest.line)
-
-
-def _sets_everything(result: Result) -> bool:
-    """Updates with no data in their coordinates set an element at most once, so it is enough to count them."""
-    if result.combiner != "set" or any(update.is_scatter or update.mask is not TRUE for update in result.updates):
-        return False
-    return sum(sizes.product(loop.extent for loop in update.loops) for update in result.updates) == result.type.numel
+    return Nest(results, line=nest.line)
 
 
 def read_procedure(op: loops.KernelOp, outputs: Sequence[SSAValue], in_order: bool) -> Procedure:
