@@ -31,7 +31,7 @@ from kcompile.kernels.statements import Carrier
 from kcompile.kernels.values import Refusal, Scalar
 from kcompile.nests import build
 from kcompile.nests.nest import Result, Update
-from kcompile.nests.scalars import FALSE, TRUE, Node, Var
+from kcompile.nests.scalars import FALSE, TRUE, Carried, Node, Var
 from kcompile.nests.writer import write_nest
 
 _LOST = Conflict("is set by each iteration of a prange, so it has no value after the loop")
@@ -112,7 +112,7 @@ class KernelInterpreter(RowInterpreter):
             with self._undone_on(_Dependent):
                 self._inner_independent(node, steps)
         except _Dependent:
-            in_order(_Totalling())
+            in_order(self._inner_carrier())
 
     def _outermost_range(self, node: ast.For, steps: Range, in_order: Callable[[Carrier], None]) -> None:
         self.commit()
@@ -142,7 +142,10 @@ class KernelInterpreter(RowInterpreter):
             self.commit()
             self._in_order(lambda outermost: super(KernelInterpreter, self).while_loop(node, outermost))
         else:
-            super().while_loop(node, _Totalling())
+            super().while_loop(node, self._inner_carrier())
+
+    def _inner_carrier(self) -> Carrier:
+        return _Totalling() if self.independent else Carrier()
 
     def _in_order(self, run: Callable[[Carrier], None], trips: Size | None = None) -> None:
         try:
@@ -301,8 +304,9 @@ class _Totalling(Carrier):
     def finals(self, starts: list[Node], nexts: list[Node]) -> list[Node]:
         totals: dict[int, str] = {}
         for position, (old, new) in enumerate(zip(self.carried, nexts, strict=True)):
-            step = increment(new, old, set(self.carried))
-            if position and step and not any(old in other.free for other in nexts if other is not new):
+            step = increment(new, old, {old})
+            is_continued = any(isinstance(each, Carried) for each in starts[position].free)
+            if position and step and is_continued and not any(old in other.free for other in nexts if other is not new):
                 totals[position] = step.combiner
         blank = list(starts)
         for position, combiner in totals.items():

@@ -461,7 +461,8 @@ class Interpreter(Evaluator):
         """Goes on after a loop, except on the paths that returned from inside it."""
         self.effects, returned = truth(after[EFFECTS]), truth(after[_RETURNED])
         # A loop around this one has its own state under the same keys.
-        after.variables[_RETURNED] = entry.variables.get(_RETURNED, False)
+        for key in (_RETURNED, _RUNNING, EFFECTS):
+            after.variables[key] = entry.variables.get(key, False)
         if returned is not FALSE:
             self.frames[-1].returns.append(after.where(returned))
         self.path = after.where(~returned)

@@ -161,6 +161,17 @@ def diffuses(u, steps):
             u[i] = (before[i - 1] + before[i + 1]) / 2
 
 
+def ragged_total(starts, columns, x, out):
+    for i in range(1, len(x)):
+        out[i] += out[i - 1]
+    total, peak = 0.0, -math.inf
+    for row in prange(len(starts) - 1):
+        for k in range(starts[row], starts[row + 1]):
+            total += x[columns[k]] * x[row]
+            peak = max(peak, x[columns[k]])
+    out[0], out[1] = total, peak
+
+
 def csr():
     return torch.tensor([0, 3, 3, 4, 9]), torch.randint(4, (9,)), torch.randn(4), torch.randn(4)
 
@@ -173,6 +184,7 @@ CASES = {
     stencil: lambda: (torch.randn(6, 19),),
     sparse_rows: csr,
     sparse_transposed: csr,
+    ragged_total: csr,
     scatters: lambda: (
         torch.randint(-6, 6, (40,)),
         torch.randn(40),
