@@ -195,6 +195,45 @@ def trajectory(x, stiffness):
             x[t + 1, i] = torch.sin(x[t, i] * 1) * stiffness + x[t, i - 1]
 
 
+def swings(angle, damping, steps):
+    """Each iteration has a time loop of its own."""
+    out = torch.zeros_like(angle)
+    for i in prange(len(angle)):
+        if angle[i] > 0:
+            position, speed = torch.sqrt(angle[i]), 0.0
+            for _ in range(steps):
+                speed = speed - 0.01 * (torch.sin(position) + damping * speed)
+                position = position + 0.01 * speed
+            out[i] = position * speed
+    return out
+
+
+def histories(x, stiffness):
+    force = torch.zeros_like(x)
+    for t in range(len(x) - 1):
+        for i in prange(x.shape[1]):
+            force[t, i] = stiffness * torch.sin(x[t, i - 1] - x[t, i])
+        for i in prange(x.shape[1]):
+            x[t + 1, i] = x[t, i] + torch.tanh(force[t, i] * 1)
+
+
+def skips(x):
+    """Nothing in the branch is computed, and all of it would be NaN."""
+    total = x[0] * 1
+    if x[0] > 100:
+        root = torch.sqrt(x[0] - 100)
+        for i in prange(len(x)):
+            total = total + torch.sqrt(x[i] - 100)
+        for i in range(len(x)):
+            root = torch.sin(root) * x[i]
+        for _ in range(3):
+            for i in prange(len(x)):
+                x[i] += root
+            root = root * root
+        total = total + root
+    return total
+
+
 def csr():
     return torch.tensor([0, 3, 3, 4, 7]), torch.tensor([0, 2, 2, 1, 3, 0, 2]), floats(7), floats(4), floats(4)
 
@@ -223,5 +262,8 @@ CONSTRUCTS = {
     permutes: lambda: (floats(4), torch.tensor([4, 0, 2, 1]), floats(5)),
     time_steps: lambda: (floats(5), floats(()), 7),
     relaxes: lambda: (floats(4),),
+    swings: lambda: (floats(4), floats(()), 5),
+    histories: lambda: (floats(24, 2), floats(())),
+    skips: lambda: (floats(3),),
     trajectory: lambda: (floats(6, 3), floats(())),
 }

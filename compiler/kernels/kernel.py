@@ -83,7 +83,7 @@ class _Kernel(tracing.LiftedFunction):
             outcome = self._interpret(bound, names, given, extents)
             self._check_overlap(tensors, outcome.written, names)
 
-        routine = Routine(outcome.program, outcome.program, extents, self.line, may_raise=True)
+        routine = Routine(outcome.program, outcome.program, extents, self.line)
         given = [operand for operand in given if not isinstance(operand, torch.SymInt)]
         wanted = [torch.is_grad_enabled() and isinstance(x, Tensor) and recorder.requires_grad(x) for x in given]
         if any(wanted):

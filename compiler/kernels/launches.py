@@ -235,7 +235,7 @@ class KernelInterpreter(RowInterpreter):
             totals = [
                 Result(
                     self.cell_type(term.dtype),
-                    [Update((loop,), (), term)],
+                    [Update((loop,), (), term, accumulated.entry.active)],
                     combiner,
                     primitives.identity(combiner, term.dtype),
                 )
@@ -277,12 +277,23 @@ class KernelInterpreter(RowInterpreter):
         self.effects = procedures.after(TRUE, build.index(loop))
         accumulated = self._independent(node, steps, loop)
         found = accumulated.increments
-        shares = self.run_procedure(launch, loop, [step.term for step in found])
+        shares = self.run_procedure(launch, loop, [_where(accumulated.entry.active, step.term) for step in found])
         folds = [
             build.fold(step.combiner, loop, build.read(share, (loop,)))
             for step, share in zip(found, shares, strict=True)
         ]
         self.path = accumulated.after([build.read(cell, ()) for cell in self.cells(folds)] if folds else [])
+
+
+def _where(condition: Node, value: Node) -> Node:
+    """What is stored for a branch that is not taken gets a gradient of zero, which must not meet an infinite slope."""
+    return build.select(condition, value, 0) if value.dtype.is_float else value
+
+
+def _unless_skipped(active: Node, starts: list[Node], finals: Sequence[Node]) -> list[Node]:
+    """The values after a loop whose variables went through `_where`."""
+    pairs = zip(starts, finals, strict=True)
+    return [build.select(active, final, start) if start.dtype.is_float else final for start, final in pairs]
 
 
 def _name(key: Key) -> str:
@@ -323,16 +334,21 @@ class _OnOneThread(Carrier):
 
     def __init__(self, interpreter: KernelInterpreter, launch: Ordered) -> None:
         self.interpreter, self.launch, self.loop = interpreter, launch, Var(1)
+        self.active = interpreter.path.active
         if launch.written:
             interpreter.effects = procedures.after(TRUE, build.index(self.loop))
 
     def finals(self, starts: list[Node], nexts: list[Node]) -> list[Node]:
         interpreter, (_, *finals) = self.interpreter, super().finals(starts, nexts)
+        finals = [_where(self.active, final) for final in finals]
         if not self.launch.written:
-            return [FALSE, *(build.read(cell, ()) for cell in interpreter.cells(finals))]
+            return _unless_skipped(
+                self.active, starts, [FALSE, *(build.read(cell, ()) for cell in interpreter.cells(finals))]
+            )
         # The effects are among the final values, so keeping those runs every store.
         interpreter.effects = TRUE
-        return [FALSE, *(build.read(kept, (0,)) for kept in interpreter.run_procedure(self.launch, self.loop, finals))]
+        kept = interpreter.run_procedure(self.launch, self.loop, finals)
+        return _unless_skipped(self.active, starts, [FALSE, *(build.read(cell, (0,)) for cell in kept)])
 
 
 class _OnTheHost(Carrier):
@@ -342,6 +358,7 @@ class _OnTheHost(Carrier):
 
     def __init__(self, interpreter: KernelInterpreter, trips: Size | None) -> None:
         self.interpreter, self.outer, self.trips = interpreter, interpreter.ir, trips
+        self.active = interpreter.path.active
         self.before = {buffer: buffer.value for buffer in interpreter.buffers}
 
     def begin(self) -> None:
@@ -378,11 +395,11 @@ class _OnTheHost(Carrier):
         interpreter.emit(host.YieldOp([goes_on, *(buffer.value for buffer in changed), *cells]))
 
         interpreter.ir, interpreter.buffers = self.outer, list(self.before)
-        cells, enters = self._cells_and_condition(starts)
+        cells, enters = self._cells_and_condition([_where(self.active, start) for start in starts])
         loop = host.WhileOp(enters, [*(self.before[buffer] for buffer in changed), *cells], body)
         results = interpreter.emit(loop)
         if self.trips is not None:
             interpreter.trips[loop] = self.trips
         for buffer, value in zip(changed, results, strict=False):
             buffer.value = value
-        return [build.read(cell, ()) for cell in results[len(changed) :]]
+        return _unless_skipped(self.active, starts, [build.read(cell, ()) for cell in results[len(changed) :]])

@@ -34,6 +34,7 @@ from kcompile.kernels.programs.writing import write_steps
 from kcompile.nests.scalars import at_line
 from kcompile.passes.pipeline import compiling
 from kcompile.runtime.autograd import all_batched, batch_first
+from kcompile.trace import recorder
 from kcompile.trace.blocks import selected, spread
 
 _ON_TRACED_SIZES: dict[str, Callable[[Any, Any], Any]] = {
@@ -58,6 +59,15 @@ class Extents:
         self.symbols[symbol] = size
         return symbol
 
+    def knows(self, size: Size) -> bool:
+        return all(symbol in self.symbols for symbol in sizes.symbols([size]))
+
+    def root(self, size: Size) -> Size:
+        """Rounded down. Sizes have no roots, so it may be a new symbol."""
+        if isinstance(size, int):
+            return math.isqrt(size)
+        return self.size(recorder.active().bound(torch.sym_int(torch.sym_sqrt(torch.sym_float(self.traced(size))))))
+
     def traced(self, size: Size) -> Any:
         def atom_value(atom: Any) -> Any:
             if isinstance(atom, Symbol):
@@ -76,13 +86,14 @@ class Routine:
     executed: Program
     extents: Extents
     line: Line | None
-    may_raise: bool
+    is_derived: bool = False
+    """Whether it is a gradient, which raises nothing that its kernel has not raised."""
     saved: Sequence[SSAValue] = ()
     """The further outputs, if the gradient has the same names for them."""
     in_order: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
     def __post_init__(self) -> None:
-        self._gradients: dict[object, tuple[Routine, list[bool]]] = {}
+        self._gradients: dict[object, tuple[Program, list[SSAValue]]] = {}
 
     def __call__(self, *operands: Any) -> Sequence[Tensor]:
         return _Run.apply(self, *operands)[: len(self.program.outputs)]
@@ -99,35 +110,40 @@ class Routine:
     def saving(self, wanted: Sequence[bool]) -> Routine:
         """The routine that also gives what its gradient would otherwise compute again: checkpoints, and the tensors
         between its launches."""
-        program, steps = self.program, Steps()
-        for step in program.steps:
-            if isinstance(step, Repeat) and step.checkpoints:
+        if len(self.program.steps) == 1 and not isinstance(self.program.steps[0], Repeat):
+            return self
+        planned, steps = [], Steps()
+        for step in self.program.steps:
+            if isinstance(step, Repeat) and step.trips is not None and self.extents.knows(step.trips):
+                room = checkpoints.room(step.variables, step.trips, self.extents.root(step.trips) + 1)
+                step = replace(step, checkpoints=room)
                 with at_line(step.line):
-                    checkpoints.sweep(steps, step, step.checkpoints)
+                    checkpoints.sweep(steps, step, room)
             else:
                 steps.add(step)
-        candidates = worth_keeping(steps.steps)
-        if len(program.steps) == 1 and not isinstance(program.steps[0], Repeat):
-            return self
-        reverse = self.gradient(wanted, self.varying(wanted))[0].program
+            planned.append(step)
+        routine = replace(self, program=self.program._replace(steps=planned))
+        reverse, candidates = routine._derived(wanted, routine.varying(wanted))[0], worth_keeping(steps.steps)
         pruned(reverse.steps, live := set(reverse.outputs), set(candidates))
-        saved = [value for value in candidates if value in live]
-        outputs = [*program.outputs, *saved]
-        routine = replace(self, executed=program._replace(steps=pruned(steps.steps, set(outputs)), outputs=outputs))
-        routine.saved, routine._opened = saved, self._opened
+        routine.saved = [value for value in candidates if value in live]
+        outputs = [*self.program.outputs, *routine.saved]
+        routine.executed = Program(self.program.inputs, pruned(steps.steps, set(outputs)), outputs)
         return routine
 
-    def gradient(self, wanted: Sequence[bool], given: Sequence[bool]) -> tuple[Routine, list[bool]]:
-        """It takes the inputs, the `given` cotangents and what was saved. Also says which inputs have a gradient."""
+    def _derived(self, wanted: Sequence[bool], given: Sequence[bool]) -> tuple[Program, list[SSAValue]]:
         key, program = (tuple(wanted), tuple(given)), self._opened
         if key not in self._gradients:
             inputs, outputs = selected(program.inputs, wanted), selected(program.outputs, given)
-            reverse, reached = gradient(program, inputs, outputs, self.in_order)
-            steps = pruned(reverse.steps, set(reverse.outputs), set(self.saved))
-            executed = reverse._replace(inputs=[*reverse.inputs, *self.saved], steps=steps)
-            routine = replace(self, program=reverse, executed=executed, may_raise=False, saved=())
-            self._gradients[key] = routine, [value in reached for value in program.inputs]
+            self._gradients[key] = gradient(program, inputs, outputs, self.in_order, self.is_derived)
         return self._gradients[key]
+
+    def gradient(self, wanted: Sequence[bool], given: Sequence[bool]) -> tuple[Routine, list[bool]]:
+        """It takes the inputs, the `given` cotangents and what was saved. Also says which inputs have a gradient."""
+        reverse, reached = self._derived(wanted, given)
+        steps = pruned(reverse.steps, set(reverse.outputs), set(self.saved))
+        executed = Program([*reverse.inputs, *self.saved], steps, reverse.outputs)
+        routine = replace(self, program=reverse, executed=executed, is_derived=True, saved=())
+        return routine, [value in reached for value in self.program.inputs]
 
     def batched(self, has_batch: Sequence[bool], size: Any) -> Routine:
         program, executed = (
@@ -141,10 +157,12 @@ class Routine:
         needed = needs | {
             new for old, new in zip(self.program.inputs, executed.inputs, strict=False) if old in self.program.needs
         }
-        taken = [self.may_raise or value in needed for value in executed.inputs]
+        taken = [not self.is_derived or value in needed for value in executed.inputs]
         if not any(isinstance(operand, Tensor) for operand in selected(operands, taken)):
             taken = [True] * len(taken)
-        symbols = {symbol: size for symbol, size in self.extents.symbols.items() if symbol in needs or self.may_raise}
+        symbols = {
+            symbol: size for symbol, size in self.extents.symbols.items() if symbol in needs or not self.is_derived
+        }
 
         def lower(block: Block, types: object, imported: Sequence[Any], extents: Sequence[Size]) -> list[SSAValue]:
             known = dict(zip(selected(executed.inputs, taken), imported, strict=True))
@@ -168,7 +186,7 @@ class Routine:
         types = map(type_of, executed.outputs)
         results = [(getattr(torch, type.dtype.torch_name), [*map(self.extents.traced, type.shape)]) for type in types]
         args = selected(operands, taken), list(symbols.values())
-        return tracing.generate(lower, args, results, self.line, self.may_raise, again)
+        return tracing.generate(lower, args, results, self.line, not self.is_derived, again)
 
 
 class _Run(torch.autograd.Function):

@@ -138,6 +138,12 @@ class _Writer:
         self.line(place.inner(), self.pick(place.may_leave))
 
     def branch(self, place):
+        if self.random.random() < 0.4:
+            # Where it is not taken, all that it computes is NaN.
+            name, value = self.name("v"), self.number(place, 0)
+            self.line(place, f"if {value} > 0.1:")
+            self.line(place.inner(), f"{name} = {value}.sqrt()")
+            return self.block(place.inner(readable=(*place.readable, name, name), settable=(*place.settable, name)))
         for head in [f"if {self.condition(place)}:", "else:"][: self.random.randint(1, 2)]:
             self.line(place, head)
             self.block(place.inner())
@@ -168,7 +174,9 @@ class _Writer:
         inner = place.inner(rows=(*place.rows, name), readable=readable, roles=roles, totals=totals)
         self.line(place, f"for {name} in prange({self.pick(['len(a)', 'len(a)', '1, len(a)', 'counts[1] + 1'])}):")
         self.line(inner, f"{own} = {self.number(inner)}")
-        self.block(replace(inner, readable=(*readable, own), settable=(own,), may_leave=("continue",), has_launches=False))
+        self.block(
+            replace(inner, readable=(*readable, own), settable=(own,), may_leave=("continue",), has_launches=False)
+        )
         self.store(replace(inner, readable=(*readable, own)))
 
 

@@ -7,6 +7,7 @@ stacks what the reverse of each trip reads; then its trips are reversed.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
@@ -15,6 +16,7 @@ from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.kernels.adjoints.activity import Activity
 from kcompile.kernels.adjoints.cotangents import Backward, cotangent_type
+from kcompile.kernels.adjoints.long_loops import bounded
 from kcompile.kernels.adjoints.nests import reverse_launch
 from kcompile.kernels.adjoints.normal_form import NormalForm
 from kcompile.kernels.adjoints.tapes import reverse_procedure
@@ -38,11 +40,13 @@ from kcompile.nests.scalars import at_line
 
 
 def gradient(
-    program: Program, wanted: Sequence[SSAValue], given: Sequence[SSAValue], in_order: bool
+    program: Program, wanted: Sequence[SSAValue], given: Sequence[SSAValue], in_order: bool, is_derived: bool
 ) -> tuple[Program, list[SSAValue]]:
     """From the inputs of an opened program and a cotangent for each `given` output, to the gradients of those `wanted`
-    inputs that have one; and which those are."""
+    inputs that have one; and which those are. A program that `is_derived` has had its long loops cut already."""
     steps = NormalForm(Activity(program.steps, wanted, given), in_order).of(program.steps)
+    if not is_derived:
+        steps = bounded(steps, Activity(steps, wanted, given))
     backward = Backward(Activity(steps, wanted, given))
     seeds = [placeholder(output.type) for output in given]
     for output, seed in zip(given, seeds, strict=True):
@@ -95,8 +99,6 @@ def worth_keeping(steps: Sequence[Step]) -> list[SSAValue]:
 
 def _reverse_loop(backward: Backward, loop: Repeat) -> list[Step]:
     activity, forward = backward.activity, Steps()
-    kept = loop.checkpoints or checkpoints.counted_room(forward, loop)
-    checkpoints.sweep(forward, loop, kept)
 
     # One trip, from the cotangents `before` to those `after`. It adds to those of what the loop only reads.
     moving = [each for each in loop.variables if each.inside in activity]
@@ -114,6 +116,10 @@ def _reverse_loop(backward: Backward, loop: Repeat) -> list[Step]:
     reverse = pruned([*taping, *trip.steps], live, set(candidates))
     saved = [value for value in candidates if value in live]
 
+    state = replace(loop, body=taping).variables_for(saved)
+    elements = [sum(forward.as_tensor(x).numel for x in xs) for xs in ([each.inside for each in state], saved)]
+    kept = checkpoints.room_for(forward, loop, *elements)
+    checkpoints.sweep(forward, loop, kept)
     length, trips = checkpoints.segment_length(backward, kept), backward.size(kept.trips)
     segments = backward.named(sizes.ceil_divide(trips, length))
 

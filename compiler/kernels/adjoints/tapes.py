@@ -17,6 +17,7 @@ from xdsl.ir import SSAValue
 
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.types import DType, type_of
+from kcompile.kernels.adjoints.activity import Activity
 from kcompile.kernels.adjoints.cotangents import Backward, Cotangent, Cotangents, cotangent_type
 from kcompile.kernels.programs import bodies
 from kcompile.kernels.programs.bodies import Load, Loop, Statement, Store, Variable, carrying
@@ -59,6 +60,13 @@ def reverse_procedure(backward: Backward, procedure: Procedure) -> list[Step]:
     """Gives the steps that take the procedure's place in the forward pass."""
     reverser = _Reverser(backward, procedure)
     return _Taper(Steps(), procedure, reverser.run()).run()
+
+
+def loops_with_state(procedure: Procedure, activity: Activity) -> set[Loop]:
+    """The loops that would tape floats, themselves or in a loop inside them."""
+    scopes = _Reverser(Backward(activity), procedure).run()
+    taping = {loop for loop, scope in scopes.items() if any(node.dtype.is_float for node in scope.tapes)}
+    return {loop for loop in scopes if loop and not taping.isdisjoint(bodies.statements_in([loop]))}
 
 
 class _Reverser:
@@ -229,7 +237,7 @@ class _Taper:
             zeros = {cursor: steps.filled(self.per_iteration) for cursor in self.cursors.values()}
             counter = replace(procedure, body=body, starts=starts | zeros).giving(zeros)
             counts = {tensor: placeholder(tensor.type) for tensor in counter.starts}
-            steps.add(_renamed(counter, counts))
+            steps.add(counter.renamed(counts))
             starts |= {cursor: self._beginnings(counts[cursor], scope) for scope, cursor in self.cursors.items()}
         for scope in self.scopes.values():
             starts |= {tape: steps.filled(type_of(tape)) for tape in scope.tapes.values()}
@@ -259,13 +267,3 @@ class _Taper:
         if (cursor := self.cursors.get(scope)) is None:
             return [taping]
         return [Load(scope.first, cursor, own), taping, Store(scope.first + scope.trips + 1, cursor, own)]
-
-
-def _renamed(procedure: Procedure, names: dict[SSAValue, SSAValue]) -> Procedure:
-    def renamed(statement: Statement) -> Statement:
-        if isinstance(statement, Loop):
-            return replace(statement, body=list(map(renamed, statement.body)))
-        return replace(statement, tensor=names[statement.tensor])
-
-    starts = {names[tensor]: start for tensor, start in procedure.starts.items()}
-    return replace(procedure, body=list(map(renamed, procedure.body)), starts=starts)

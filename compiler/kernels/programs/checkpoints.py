@@ -5,10 +5,11 @@ With about √n segments for n trips, the checkpoints and the record of one segm
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xdsl.dialects.builtin import i1, i64
+from xdsl.dialects.builtin import f64, i1, i64
 from xdsl.ir import SSAValue
 
 from kcompile.dialects import host, sizes
@@ -20,34 +21,44 @@ from kcompile.kernels.programs.steps import Checkpoints, Repeat, Steps, placehol
 from kcompile.nests import build
 from kcompile.nests.nest import tabulate
 
-# The number of segments stops growing at 2 to this power, which suits 16 million trips.
-_MOST_DOUBLINGS = 12
+# A checkpoint that is larger than this many records of a trip, as a whole history is, is taken less often.
+_IMBALANCE = 8
 
 
-def about_the_root(number: Size) -> Size:
-    """The least power of two whose square is above the number. Sizes have no roots, so it is a sum of steps."""
-    return 1 + sum(2**power * sizes.minimum(number // 4**power, 1) for power in range(_MOST_DOUBLINGS))
-
-
-def room(variables: Sequence[Variable], most: Size, count: Size | None = None) -> Checkpoints:
-    steps, count = Steps(), about_the_root(most) if count is None else count
+def room(variables: Sequence[Variable], most: Size, count: Size) -> Checkpoints:
+    steps = Steps()
     stacks = {each.inside: placeholder(stacked(steps.as_tensor(each.inside), count)) for each in variables}
     return Checkpoints(most, count, stacks, placeholder(steps.type(DType.I64)))
 
 
-def counted_room(steps: Steps, loop: Repeat) -> Checkpoints:
-    """Room for a loop whose number of trips comes from data. As much of it as decides that number runs first."""
+def room_for(steps: Steps, loop: Repeat, state: Size, record: Size) -> Checkpoints:
+    """For a loop with `state` elements in a checkpoint, and `record` saved for each trip of a segment."""
+    is_balanced = sizes.estimate(state, {}) <= _IMBALANCE * sizes.estimate(record, {})
+    if loop.checkpoints and is_balanced:
+        return loop.checkpoints
+    most = _counted(steps, loop) if loop.trips is None else loop.trips
+    weighted = most if is_balanced else most * record // sizes.maximum(state, 1)
+    return room(loop.variables, most, _root(steps, weighted) + 1)
+
+
+def _root(steps: Steps, number: Size) -> Size:
+    if isinstance(number, int):
+        return math.isqrt(number)
+    root = steps.host(host.NumberOp("math.sqrt", Arguments((number,)), [], [f64]))
+    return steps.size(steps.host(host.NumberOp("builtins.int", Arguments((Operand(0),)), [root], [i64])))
+
+
+def _counted(steps: Steps, loop: Repeat) -> Size:
+    """A number of trips that comes from data. As much of the loop runs as decides it."""
     inner, counter = Steps(), placeholder(i64)
     trips = Variable(steps.number(0), counter, inner.number(inner.size(counter) + 1), placeholder(i64))
-    counting = replace(loop, variables=[*loop.variables, trips], body=[*loop.body, *inner.steps], checkpoints=None)
     renamed = [each._replace(final=placeholder(each.final.type)) for each in loop.variables]
-    steps.add(replace(counting, variables=[*renamed, trips]).giving({trips.final}))
-    most = steps.size(trips.final)
-    return room(loop.variables, most, steps.named(about_the_root(most)))
+    steps.add(replace(loop, variables=[*renamed, trips], body=[*loop.body, *inner.steps]).giving({trips.final}))
+    return steps.size(trips.final)
 
 
 def segment_length(steps: Steps, kept: Checkpoints) -> Size:
-    return steps.named(sizes.maximum(sizes.ceil_divide(kept.most, steps.named(kept.count)), 1))
+    return steps.named(sizes.maximum(sizes.ceil_divide(kept.most, kept.count), 1))
 
 
 def sweep(steps: Steps, loop: Repeat, kept: Checkpoints) -> None:

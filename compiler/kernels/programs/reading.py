@@ -12,7 +12,6 @@ from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, dtype_of, type_of
 from kcompile.kernels import values
-from kcompile.kernels.programs import checkpoints
 from kcompile.kernels.programs.bodies import Load, Loop, Statement, Store, Variable, carrying, counting
 from kcompile.kernels.programs.steps import Launch, Procedure, Repeat, Step, Verbatim
 from kcompile.nests import build, reader
@@ -21,15 +20,14 @@ from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import TRUE, Carried, Check, Node, Var, at_line
 
 
-def read_steps(block: Block, most_trips: Mapping[Operation, Size]) -> list[Step]:
+def read_steps(block: Block, trips: Mapping[Operation, Size]) -> list[Step]:
     steps: list[Step] = []
     for op in block.ops:
         if isinstance(op, host.WhileOp):
             goes_on, *nexts = host.yielded(op.body)
             variables = list(map(Variable, op.starts, op.body.block.args, nexts, op.results))
-            body = read_steps(op.body.block, most_trips)
-            room = checkpoints.room(variables, most_trips[op]) if op in most_trips else None
-            steps.append(Repeat(op.condition, variables, body, goes_on, line_of(op), room))
+            body = read_steps(op.body.block, trips)
+            steps.append(Repeat(op.condition, variables, body, goes_on, line_of(op), trips.get(op)))
         elif not isinstance(op, host.YieldOp):
             steps.append(Verbatim(op))
     return steps

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -147,6 +147,17 @@ class Procedure(Step):
             self, body=body, starts={tensor: self.starts[tensor] for tensor in self.starts if tensor in live}
         )
 
+    def renamed(self, names: Mapping[SSAValue, SSAValue]) -> Procedure:
+        """With other placeholders for its results."""
+
+        def renamed(statement: Statement) -> Statement:
+            if isinstance(statement, Loop):
+                return replace(statement, body=list(map(renamed, statement.body)))
+            return replace(statement, tensor=names[statement.tensor])
+
+        starts = {names[tensor]: start for tensor, start in self.starts.items()}
+        return replace(self, body=list(map(renamed, self.body)), starts=starts)
+
 
 class Checkpoints(NamedTuple):
     """Where a loop of the host leaves what its reverse pass starts from."""
@@ -169,7 +180,10 @@ class Repeat(Step):
     body: Sequence[Step]
     goes_on: SSAValue
     line: Place = field(default_factory=current_line)
+    trips: Size | None = None
+    """How many it makes if it is entered, where sizes tell."""
     checkpoints: Checkpoints | None = None
+    """Room that the forward pass fills, so that the reverse pass need not run the whole loop first."""
 
     @property
     def results(self) -> Sequence[Any]:
@@ -189,15 +203,19 @@ class Repeat(Step):
     def must_run(self) -> bool:
         return any(step.must_run for step in self.body)
 
-    def giving(self, wanted: Collection[Any]) -> Step:
-        kept = [each for each in self.variables if each.final in wanted]
+    def variables_for(self, values: Collection[Any]) -> list[Variable]:
+        """Those that it takes to have these values of its body in every trip."""
+        kept: list[Variable] = []
         while True:
-            live = {self.goes_on, *(each.next for each in kept)}
-            body = pruned(self.body, live)
-            more = [each for each in self.variables if each in kept or each.inside in live]
+            pruned(self.body, live := {*values, *(each.next for each in kept)})
+            more = [each for each in self.variables if each.inside in live]
             if len(more) == len(kept):
-                return replace(self, variables=kept, body=body)
+                return kept
             kept = more
+
+    def giving(self, wanted: Collection[Any]) -> Step:
+        kept = self.variables_for([self.goes_on, *(each.inside for each in self.variables if each.final in wanted)])
+        return replace(self, variables=kept, body=pruned(self.body, {self.goes_on, *(each.next for each in kept)}))
 
 
 class Program(NamedTuple):
