@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from kcompile.kernels.expressions import prange
     from kcompile.kernels.indexed import indexed
     from kcompile.kernels.kernel import kernel
+    from kcompile.profiling.measuring import profile
 
 # These are imported when they are first used: a program that is only loaded and run needs none of the front end.
 _MODULE_OF = {
@@ -39,6 +40,7 @@ _MODULE_OF = {
     "indexed": "kcompile.kernels.indexed",
     "kernel": "kcompile.kernels.kernel",
     "prange": "kcompile.kernels.expressions",
+    "profile": "kcompile.profiling.measuring",
 }
 
 __all__ = [
@@ -60,6 +62,7 @@ __all__ = [
     "kernel",
     "load",
     "prange",
+    "profile",
     "recompilations",
     "register_backend",
     "spec",

@@ -21,6 +21,17 @@ class Line(NamedTuple):
         """`model.py:14  return x[i]`, or the place alone when there is no source to quote."""
         return f"{self}  {linecache.getline(self.file, self.number).strip()}".rstrip()
 
+    def within(self, module: str) -> Line:
+        """The same line, with a note of the `nn.Module` that ran it. Comparisons of lines ignore the note."""
+        if not module:
+            return self
+        vars(line := _NotedLine(*self))["module"] = module
+        return line
+
+
+class _NotedLine(Line):
+    """Unlike a named tuple, its subclass has room for an attribute."""
+
 
 def message(what: str, line: Line | None = None, details: Iterable[str] = ()) -> str:
     """What happened, then where, then the values involved and what to do, one to a line."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kcompile import progress
 from kcompile.api import unwrapped
 from kcompile.backend import backend_class
 from kcompile.errors import Line, message
@@ -71,19 +72,40 @@ def _passes(
     ]
 
 
+def _reported(function: Any, reason: str) -> Any:
+    return progress.compilation(str(getattr(function, "__name__", type(function).__name__)), reason)
+
+
 def emit(function: Any, stage: str, /, *args: Any, **kwargs: Any) -> str:
     """The text of a stage of compilation, for these arguments or specs."""
     target = unwrapped(function)[0].options.target
     stages = dict.fromkeys((*STAGES, *(backend_class(target).stages if target else ())))
     if stage not in stages:
         raise OptionError(message(f"the stage must be one of {', '.join(stages)}, not {stage!r}"))
-    passes = _passes(function, args, kwargs, "cuda" if stage == "ptx" else None)
-    return "\n".join(compilation.text(stage) for _, compilation in passes if not isinstance(compilation, EagerCall))
+    with _reported(function, "a call of emit"):
+        return _text(_passes(function, args, kwargs, "cuda" if stage == "ptx" else None), stage)
 
 
 def explain(function: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Which kernels and library calls a call with these arguments or specs makes."""
-    passes = _passes(function, args, kwargs)
+    with _reported(function, "a call of explain"):
+        return _explanation(_passes(function, args, kwargs))
+
+
+def stages_and_explanation(
+    function: Any, stages: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, str], Explanation]:
+    """What `emit` gives for each of these stages in order, and what `explain` gives, from one compilation."""
+    with _reported(function, "a report"):
+        passes = _passes(function, args, kwargs)
+        return {stage: _text(passes, stage) for stage in stages}, _explanation(passes)
+
+
+def _text(passes: list[tuple[str, Any]], stage: str) -> str:
+    return "\n".join(program.text(stage) for _, program in passes if not isinstance(program, EagerCall))
+
+
+def _explanation(passes: list[tuple[str, Any]]) -> Explanation:
     programs = [item for _, item in passes if not isinstance(item, EagerCall)]
     return Explanation(
         [kernel for program in programs for kernel in program.kernels],

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, IntAttr, LocationAttr, StringAttr
+from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, IntAttr, LocationAttr, NameLoc, StringAttr
 from xdsl.ir import Attribute, Block, Data, Operation, Region, SSAValue
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
@@ -28,15 +28,33 @@ _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
+class _NotedLine(tuple[str, int]):
+    module: str
+
+
 def location(line: tuple[str, int] | None) -> LocationAttr:
-    """The location of a (file, line number)."""
-    return UNKNOWN_LOC if line is None else FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(0))
+    """The location of a (file, line number). If the pair has a `module`, the user's `nn.Module`, that names it."""
+    return UNKNOWN_LOC if line is None else _location(*line, getattr(line, "module", ""))
+
+
+@functools.lru_cache(maxsize=4096)
+def _location(file: str, number: int, module: str) -> LocationAttr:
+    place = FileLineColLoc(StringAttr(file), IntAttr(number), IntAttr(0))
+    return NameLoc(StringAttr(module), place) if module else place
 
 
 def line_of(op: Operation) -> tuple[str, int] | None:
+    """What `location` turns back into the op's."""
     place = op.location
-    return (place.filename.data, place.line.data) if isinstance(place, FileLineColLoc) else None
+    if type(place) is NameLoc and type(inner := place.location) is FileLineColLoc:
+        line = _NotedLine((inner.filename.data, inner.line.data))
+        line.module = place.desc.data
+        return line
+    return (place.filename.data, place.line.data) if type(place) is FileLineColLoc else None
+
+
+def module_of(op: Operation) -> str:
+    return op.location.desc.data if type(op.location) is NameLoc else ""
 
 
 def require(condition: object, complaint: str) -> None:

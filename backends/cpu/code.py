@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kcompile import progress
 from kcompile.backend import Allocator, Code, Failure, Kernel, Runner
 from kcompile.backends.cpu import interrupts, launching, machine, memory
 from kcompile.backends.cpu.emit import frame
@@ -50,7 +51,7 @@ class CpuCode(Code):
         """Kernels with the same code, as those of repeated layers have, share it. Appends each kernel's symbol."""
         first: dict[str, str] = {}
         module, length = Module(self.processor.features), 0
-        for kernel in self.kernels:
+        for kernel in progress.counted(self.kernels, "kernel"):
             own = self._emit(kernel, Module(self.processor.features))
             code = str(own).replace(f"@{kernel.name}", "@")
             symbols.append(first.setdefault(code, kernel.name))
@@ -129,20 +130,17 @@ def _launch(kernel: Kernel) -> tuple[Any, ...]:
     )
     lines += [
         f"block = pack({arguments})",
-        "if profiler._is_profiler_enabled:",
-        "    with record_function(name): site = entry(block)",
-        "else: site = entry(block)",
-        "if site: return faults[site - 1](*unpack(block))",
+        "if site := entry(block): return faults[site - 1](*unpack(block))",
     ]
     source = "\n    ".join([f"def launch({', '.join([*tensors, *numbers, *symbols.values()])}):", *lines])
     code = compile(source, f"<kcompile launcher of {kernel.name}>", "exec")
     layout = f"{8 * frame.THREADS}xqQ{len(tensors)}Q{formats}{len(symbols)}q"
     faults = [(site.error, site.message, site.line and tuple(site.line)) for site in kernel.faults()]
-    return kernel.name, code, layout, KernelPlan.of(kernel.op).brief, launching.may_never_end(kernel), faults
+    return code, layout, KernelPlan.of(kernel.op).brief, launching.may_never_end(kernel), faults
 
 
 def _launcher(
-    library: Any, symbol: str, name: str, code: Any, layout: str, is_brief: bool, is_open: bool, faults: Any
+    library: Any, symbol: str, code: Any, layout: str, is_brief: bool, is_open: bool, faults: Any
 ) -> Callable[..., Failure]:
     entry = _ENTRY[is_brief](ctypes.c_int64, ctypes.c_char_p)(library[symbol])
     namespace = {
@@ -152,9 +150,6 @@ def _launcher(
         "uint8": torch.uint8,
         "pack": struct.Struct(layout).pack,
         "unpack": struct.Struct(f"{8 * frame.FIRST}x2q").unpack_from,
-        "profiler": torch.autograd.profiler,
-        "record_function": torch.profiler.record_function,
-        "name": name,
         "entry": interrupts.interruptible(entry) if is_open else entry,
         "faults": [Site(error, text, line and Line(*line)) for error, text, line in faults],
         "library": library,

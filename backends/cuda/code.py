@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from kcompile import progress
 from kcompile.backend import Code, Kernel, Runner
 from kcompile.backends.cuda import launching, libdevice, ptx, tuning
 from kcompile.backends.cuda.driver import Driver
@@ -27,7 +28,8 @@ class CudaCode(Code):
     def __init__(self, kernels: Sequence[Kernel], arch: str, connect: Callable[[], Driver], checks: str):
         self.kernels, self.connect, self.checks = kernels, connect, checks
         self.program = _Module(arch, libdevice.find())
-        ours = (kernel for kernel in kernels if KernelPlan.of(kernel.op).sort is not schedule.Sort.LIBRARY)
+        counted = progress.counted(kernels, "kernel")
+        ours = (kernel for kernel in counted if KernelPlan.of(kernel.op).sort is not schedule.Sort.LIBRARY)
         self.entrances = {kernel: self.program.add(kernel, True, launching.allows_tf32()) for kernel in ours}
 
     def text(self, stage: str) -> str:

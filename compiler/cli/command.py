@@ -21,7 +21,7 @@ from kcompile.cli.arguments import DEFAULT_SIZE, Arguments
 from kcompile.cli.mistakes import UsageError, describe
 from kcompile.cli.script import Script, is_compiled
 from kcompile.compare import differences, replicate, tensors
-from kcompile.inspection import STAGES
+from kcompile.inspection import STAGES, stages_and_explanation
 from kcompile.options import Options
 
 _DOCTOR = "kcompile.cli.doctor:main"
@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--explain", action="store_true", help="list the kernels and library calls")
     add("--run", action="store_true", help="run it, and compare with eager torch")
     add("--bench", action="store_true", help="run it, and time it beside eager torch")
+    add("--profile", action="store_true", help="run it, and time each kernel; with --report, draw the times too")
     add("--report", type=Path, metavar="OUT.html", help="write a page with the source beside each stage")
     add("--export", type=Path, metavar="FOLDER", help="write an object file and a C header that need no Python")
     add("--name", help="what --export calls the files and the C functions; default: model")
@@ -105,7 +106,7 @@ class _Job:
         target = flags.target or own.target or ("cuda" if wants_gpu else "cpu")
         options = replace(own, target=target, arch=flags.arch or own.arch, strict=flags.strict or own.strict)
         self.backend = backend.find(target, options.arch)
-        self.runs = flags.run or flags.bench
+        self.runs = flags.run or flags.bench or flags.profile
         if self.runs:
             self.backend.check_available()
         self.device = self.backend.tensor_device_type
@@ -142,11 +143,15 @@ class _Job:
                 print(text.rstrip("\n"))
         if flags.explain or not (flags.emit or flags.report or flags.export or self.runs):
             print(self._explain())
+        profile = kcompile.profile(self.compiled, *self.args, **self.kwargs) if flags.profile else None
+        if profile:
+            print(profile)
         if flags.report:
-            stages = {stage: self._emit(stage) for stage in ("tensor", "loops", "host", *self.backend.stages)}
-            page = report.page(self.name, self.backend.name, self.script.path, self._explain(), stages)
+            names = ("tensor", "loops", "host", *self.backend.stages)
+            stages, explanation = stages_and_explanation(self.compiled, names, self.args, self.kwargs)
+            page = report.page(self.name, self.backend.name, self.script.path, explanation, stages, profile)
             flags.report.write_text(page, encoding="utf-8")
-        if self.runs and not self._run():
+        if (flags.run or flags.bench) and not self._run():
             return 1
         if flags.bench:
             self._bench()

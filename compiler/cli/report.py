@@ -1,21 +1,25 @@
-"""One self-contained page: the source beside each stage of IR, with the lines of each kernel."""
+"""One self-contained page: where the time goes, the lines of each kernel, and each stage of IR."""
 
 from __future__ import annotations
 
+import collections
 import linecache
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from kcompile.errors import Line
+from kcompile.profiling.results import KINDS, Profile, Row
+from kcompile.runtime.probes import brief
+from kcompile.timing import duration
 
 # Of other files than the user's own, such as a library's, only this many lines around those in a kernel are shown.
 _CONTEXT = 2
-_HUES = (212, 28, 140, 280, 350, 180, 50, 250)
-_LOCATION = re.compile(r' loc\((?:unknown|"(?:.*/)?(.*)":(\d+):\d+)\)$', re.MULTILINE)
+_MODULES = 8  # How many of the slowest get a bar.
+_LOCATION = re.compile(r' loc\((?:unknown|(?:".*"\()?"(?:.*/)?(.*)":(\d+):\d+\)?)\)$', re.MULTILINE)
 
 
 def _brief(location: re.Match[str]) -> str:
@@ -32,34 +36,43 @@ def _listing(file: str, used: Mapping[Line, list[int]], is_whole: bool) -> dict[
     return {"name": Path(file).name, "rows": rows}
 
 
-def page(name: str, target: str, file: Path, explanation: Any, stages: Mapping[str, str]) -> str:
-    items = [
-        *(("kernel", item) for item in explanation.kernels),
-        *(("library call", item) for item in explanation.library_calls),
-    ]
+def _untimed(explanation: Any) -> list[Row]:
+    kinds = {"kernel": explanation.kernels, "library": explanation.library_calls, "eager": explanation.eager_calls}
+    return [Row(kind, item.name, 0.0, lines=item.lines) for kind, items in kinds.items() for item in items]
+
+
+def _by_module(rows: Sequence[Row]) -> list[tuple[str, dict[str, float]]]:
+    """The seconds of each kind of step in the slowest modules. Modules that share a kernel get equal parts of it."""
+    found: dict[str, dict[str, float]] = collections.defaultdict(lambda: dict.fromkeys(KINDS, 0.0))
+    for row in rows:
+        for module in row.modules:
+            found[module][row.kind] += row.seconds / len(row.modules)
+    return sorted(found.items(), key=lambda pair: -sum(pair[1].values()))[:_MODULES]
+
+
+def page(
+    name: str, target: str, file: Path, explanation: Any, stages: Mapping[str, str], profile: Profile | None
+) -> str:
+    steps = profile.rows if profile else _untimed(explanation)
     used: dict[Line, list[int]] = {}
-    for position, (_, item) in enumerate(items):
-        for line in item.lines:
+    for position, step in enumerate(steps):
+        for line in step.lines:
             used.setdefault(line, []).append(position)
-    steps = [
-        {
-            "kind": kind,
-            "name": item.name,
-            "lines": ", ".join(str(line.number) if line.file == str(file) else str(line) for line in item.lines),
-            "reason": getattr(item, "reason", None),
-            "hue": _HUES[position % len(_HUES)],
-        }
-        for position, (kind, item) in enumerate(items)
-    ]
-    files = dict.fromkeys([str(file), *(line.file for line in used)])
+    files = (line.file for line in used)
+    listings = [_listing(other, used, other == str(file)) for other in dict.fromkeys([str(file), *files])]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters |= {"duration": duration, "brief": brief, "percent": "{:.0%}".format}
     return environment.get_template("report.html").render(
         name=name,
         target=target,
         explanation=explanation,
+        profile=profile,
+        kinds=KINDS,
+        modules=_by_module(steps),
         steps=steps,
-        listings=[_listing(other, used, other == str(file)) for other in files],
+        reasons={kernel.name: kernel.reason for kernel in explanation.kernels},
+        listings=[listing for listing in listings if listing["rows"]],
         stages={stage: _LOCATION.sub(_brief, text) for stage, text in stages.items()},
     )

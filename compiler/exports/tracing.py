@@ -11,6 +11,7 @@ import sympy
 import torch
 from xdsl.ir import Block, SSAValue
 
+from kcompile import progress
 from kcompile.backends.cpu.native.objects import ExportBackend
 from kcompile.dialects import host, sizes
 from kcompile.dialects.types import type_of
@@ -79,7 +80,7 @@ def exported(
     kind = inspect.Parameter.POSITIONAL_ONLY
     vars(flat)["__signature__"] = inspect.Signature([inspect.Parameter(x, kind) for x in names if x.isidentifier()])
     given = tuple(values[key] for key in names), {key: values[key] for key in kwargs}
-    with LOCK:
+    with LOCK, progress.compilation(name_of(function), "an export"):
         captured = capture(Request(name_of(function), flat, *given, history, Target(Options("cpu")), is_rehearsal=True))
         _check_whole(captured, arguments)
         with private.without_modes(), pipeline.compiling():

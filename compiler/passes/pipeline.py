@@ -6,7 +6,7 @@ import contextlib
 import functools
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
@@ -71,7 +71,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
     }
 
 
-def run(steps: Sequence[ModulePass], module: ModuleOp, verify: Verifier) -> None:
+def run(steps: Iterable[ModulePass], module: ModuleOp, verify: Verifier) -> None:
     """Only a pass that sets `takes_drafts` is shown one, and none is left at the end."""
     with compiling():
         try:

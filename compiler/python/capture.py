@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from kcompile import limits
+from kcompile import limits, progress
 from kcompile.errors import CompileError, Error, Line, message
 from kcompile.passes.pipeline import compiling
 from kcompile.python import counts, lists, modes, outside, protocols
@@ -98,7 +98,8 @@ def capture(request: Request, eagerly_because: str | None = None) -> Captured:
     while True:
         attempt = _Attempt(request, plan)
         try:
-            captured = attempt.run()
+            with progress.stage("tracing", attempt.count):
+                captured = attempt.run()
         except _Again as again:
             plan = again.plan
             continue
@@ -123,8 +124,12 @@ class _Attempt:
         self.tracer = Tracer(self.session, plan.stop)
         world.lift, world.on_spec, world.key = self.inputs.lift_if_possible, self.inputs.from_spec, outside.key
         recorder.lift, recorder.retakes_views = self.inputs.lift, plan.retakes_views
+        recorder.module = self.tracer.module
         recorder.is_strict, self.session.is_resumed = self.options.strict, request.function is resume
         world.guards.constant(recorder.kept)
+
+    def count(self) -> str:
+        return f"{self.recorder.count:,} ops"
 
     def run(self) -> Captured:
         try:
@@ -162,7 +167,7 @@ class _Attempt:
             self._fork_if_wanted(self.session.wanted_forks)
             self._stop_at(interrupt.region)
         finally:
-            self.recorder.lift = None
+            self.recorder.lift, self.recorder.module = None, str
         self._check_overlap(captured)
         return captured
 

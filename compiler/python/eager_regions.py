@@ -16,6 +16,7 @@ from kcompile.python.bytecode import Instruction
 from kcompile.python.frames import Exit, Frame, Machine, resume
 from kcompile.python.layout import cleanups
 from kcompile.python.session import Region, Why
+from kcompile.runtime import probes
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,17 @@ class Pending:
         with _Unwinding(error if has_result else None).running():
             resume(*args) if has_result else resume(self.frames, protocols.throw, (error,), {})
 
+    def _probed(self) -> Any:
+        name, line = self.site.region.name, self.site.region.line
+        probe = probes.Probe("eager", name, [line] if line else [], list(filter(None, [getattr(line, "module", "")])))
+        return probe.run(self.function, *self.args, **self.kwargs)
+
     def advance(self, warn: Callable[[Region], None]) -> tuple[Any, tuple[Any, ...]]:
         """Runs the region. Gives the key of the segment that follows, and that segment's arguments for `resume`."""
         if self.site.region.why is Why.VALUE:
             return self.site.key, (self.frames, self.function, self.args, self.kwargs)
         try:
-            result = self.function(*self.args, **self.kwargs)
+            result = self._probed() if probes.watchers else self.function(*self.args, **self.kwargs)
         except BaseException as error:
             is_compiled = self.site.may_catch and isinstance(error, Exception)
             return (*self.site.key, type(error)) if is_compiled else None, (self.frames, protocols.throw, (error,), {})

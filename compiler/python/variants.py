@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kcompile import limits
+from kcompile import limits, progress
 from kcompile.errors import CompileError, Line, RecompileWarning, message
 from kcompile.options import Options
 from kcompile.python import modes
@@ -39,6 +39,8 @@ class Record:
 
     def __init__(self, function: Callable[..., Any], options: Options, history: History, variants: list[Entry]) -> None:
         self.name, self.options = name_of(function), options
+        owner = getattr(function, "__self__", None)
+        self.title = f"{type(owner).__name__}.{self.name}" if isinstance(owner, torch.nn.Module) else self.name
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.line = code and Line(code.co_filename, code.co_firstlineno)
         self.reasons: list[str] = []  # for each call that had to compile
@@ -167,19 +169,19 @@ class _Segment:
             self.history.note_miss_on_sizes()
         varying = dict(zip(map(id, pending.values), pending.site.varying, strict=True)) if pending else {}
         request = Request(record.name, self.function, args, kwargs, self.history, Target(options), varying)
-        try:
-            variant, captured = self._entry(capture(request), pending)
-        except CompileError as error:
-            if not options.fallback and not options.strict and _OPTION not in str(error):
-                error.args = (f"{error}\n  {_OPTION}",)
-            if not options.fallback or options.strict:
-                raise
-            variant, captured = self._entry(capture(request, str(error).partition("\n")[0]), pending)
+        reason = self._located(miss) if miss else "an op failed inside a `try`" if self._guards else "the first call"
+        with progress.compilation(record.title, f"{reason}, after {pending.site.region.name}" if pending else reason):
+            try:
+                variant, captured = self._entry(capture(request), pending)
+            except CompileError as error:
+                if not options.fallback and not options.strict and _OPTION not in str(error):
+                    error.args = (f"{error}\n  {_OPTION}",)
+                if not options.fallback or options.strict:
+                    raise
+                variant, captured = self._entry(capture(request, str(error).partition("\n")[0]), pending)
         if captured.error is None:  # it holds the one exception
             if miss or self._guards or pending is None:
-                record.count(
-                    self._located(miss) if miss else "an op failed inside a `try`" if self._guards else "the first call"
-                )
+                record.count(reason)
             self._guards[variant] = captured.inputs.guards
             self.variants[:] = [variant, *self.variants]
         return variant

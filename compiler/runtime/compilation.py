@@ -17,6 +17,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.printer import Printer
 
 from kcompile import backend as backends
+from kcompile import progress
 from kcompile.backend import Backend, Code
 from kcompile.dialects import host, launches, sizes
 from kcompile.dialects.queries import device_of
@@ -26,6 +27,8 @@ from kcompile.host.kernels import Kernel, source_lines
 from kcompile.passes import pipeline
 from kcompile.passes.verification import Verifier
 from kcompile.runtime import cache, host_code
+
+_DOING = {"tensor": "importing", "loops": "fusing", "host": "scheduling"}  # on the way to each stage
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Compilation:
 
     def _advance(self, stage: str) -> None:
         while stage in self._remaining:
-            pipeline.run(self._remaining.pop(next(iter(self._remaining))), self.module, self._verifier)
+            with progress.stage(_DOING[name := next(iter(self._remaining))]):
+                pipeline.run(progress.counted(self._remaining.pop(name), "pass"), self.module, self._verifier)
 
     @property
     def source(self) -> str:
@@ -136,7 +140,8 @@ class Compilation:
     def load(self) -> Callable[..., tuple[Any, ...]]:
         """The program. It trusts its arguments to have their declared types, and keeps none of the IR alive."""
         real = functools.partial(_real, self.backend)
-        with pipeline.compiling():
+        self._advance("host")
+        with pipeline.compiling(), progress.stage("generating code"):
             runners = {device: code.load(real(device)) for device, (_, code) in self._code.items()}
             kernels = {device: kernels for device, (kernels, _) in self._code.items()}
             ahead = [device for device in runners if runners[device].runs_ahead]

@@ -25,8 +25,9 @@ from kcompile.dialects.queries import device_of
 from kcompile.dialects.sizes import Expr, Size, Symbol
 from kcompile.dialects.types import DType, TensorType, dtype_of, type_of
 from kcompile.errors import Line
+from kcompile.host import work
 from kcompile.host.kernels import Kernel, source_line
-from kcompile.runtime import library, private
+from kcompile.runtime import library, private, probes
 
 Recipe = tuple[Any, ...]  # a kind, which `link` knows how to make, and its arguments
 Loops = Mapping[str, Mapping[Any, Sequence[Any]]]  # for each device, its `Code.loops`
@@ -41,7 +42,9 @@ def write(
     """`kernels` are those of each device, in the order of its runner's launchers, and so are `loops`."""
     writer, block = _Writer(kernels, running_ahead, loops), function.body.block
     with contextlib.ExitStack() as stack:
-        stack.enter_context(writer.indented(f"def run({', '.join(map(writer.name, block.args))}):"))
+        arguments = ", ".join(map(writer.name, block.args))
+        stack.enter_context(writer.indented(f"def run({arguments}):"))
+        writer.line(probes.entrance(arguments))
         if any(isinstance(op, host.CallOp | launches.ViewOp) for op in host_ops(block)):
             # The graph holds autocast's casts already, and gradients are taken outside.
             stack.enter_context(writer.indented("with below_autograd(), without_autocast():"))
@@ -64,9 +67,9 @@ def link(
         "value": lambda value: value,
         "attribute": lambda module, name: getattr(importlib.import_module(module), name),
         "device": real,
-        "op": library.operation,
-        "launcher": lambda device, position: runners[device].launchers[position],
-        "loop": lambda device, position: runners[device].loops[position],
+        "op": lambda callee, probe: library.operation(callee),
+        "launcher": lambda device, position, probe: runners[device].launchers[position],
+        "loop": lambda device, position, carried: runners[device].loops[position],
         "allocator": lambda device, size: runners[device].allocator(size),
         "hook": lambda device, name: getattr(runners[device], name),
         "site": lambda error, text, line: failures.Site(error, text, line and Line(*line)),
@@ -82,6 +85,7 @@ def link(
         "flattened": library.flattened,
         **sizes.FUNCTIONS,
     }
+    namespace |= probes.names(code, namespace, recipes)
     exec(code, namespace)
     # Without the cycle through its globals, a dropped program frees its code at once.
     return namespace.pop("run")
@@ -224,13 +228,13 @@ class _Writer:
     def _(self, op: launches.LaunchOp) -> None:
         kernel, device, position = self.launches[op]
         arguments = ", ".join(map(self.name, (*kernel.tensors, *kernel.numbers, *kernel.symbols)))
-        self.line(f"failure = {self.constant('launcher', device, position)}({arguments})")
+        self.line(f"failure = {self.constant('launcher', device, position, work.of_kernel(kernel))}({arguments})")
 
     @op.register
     def _(self, op: host.CallOp) -> None:
         for hook in self.hooks("before_library_call", op):
             self.line(f"if failure := {hook}: raise failure")
-        call = self.invocation(self.constant("op", op.callee.data), op)
+        call = self.invocation(self.constant("op", op.callee.data, work.of_call(op)), op)
         if library.gives_one_tensor(op.callee.data) and op.results:
             call = f"{self.name(op.results[0])} = {call}"
         elif op.results:
@@ -321,7 +325,7 @@ class _Writer:
         if op in self.loops:  # What the runner leaves undone, the lines after it do.
             outside, *place = self.loops[op]
             state = f"{again}, {self.names_of(carried)}"
-            self.line(f"{state} = {self.constant('loop', *place)}({state}{self.names_of(outside)})")
+            self.line(f"{state} = {self.constant('loop', *place, 1 + len(carried))}({state}{self.names_of(outside)})")
         with self.indented(f"while {again}:"):
             self.block(op.body.block)
             self.line(f"{again}, {self.names_of(carried)} = {self.names_of(host.yielded(op.body))}")

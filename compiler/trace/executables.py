@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kcompile import progress
 from kcompile.errors import BackendUnavailable, CompileError, DeviceError, message
 from kcompile.passes import pipeline
 from kcompile.runtime import cache, compilation, loading
@@ -56,7 +57,7 @@ class Executable:
 
     def imported(self) -> Imported:
         """A new module each time, since passes rewrite it."""
-        with LOCK, pipeline.compiling():
+        with LOCK, pipeline.compiling(), progress.stage("importing"):
             return Imported(
                 self.name, self.graph, self.results, self.written, self.layouts, self.recorder, self.placement
             )
@@ -81,7 +82,8 @@ class Executable:
         """The program. It trusts its arguments to be as they were traced."""
         with private.without_modes(), private.without_transforms(), pipeline.compiling():
             self._check_available()
-            run, constants, errors = self._loaded()
+            with progress.compilation(self.name, "its first use"):
+                run, constants, errors = self._loaded()
         return loading.completed(run, constants, self._written_positions(), errors)
 
     def _loaded(self) -> tuple[Run, list[Any], dict[str, type[BaseException]]]:
@@ -99,7 +101,8 @@ class Executable:
             seen, imported = Fingerprint(self.recorder.symbols), self.imported()
             content = seen.of_ir(self.compiled(imported).source)
         key = cache.key("program", maker, str(placement.device), str(placement.strict), content)
-        if (entry := cache.load(key)) is not None:
+        progress.note_lookup((entry := cache.load(key)) is not None)
+        if entry is not None:
             stands_alone, lines, image = marshal.loads(entry)
             found = imported or (seen if stands_alone else self.imported())
             moved = dict(zip(lines, seen.lines, strict=True))

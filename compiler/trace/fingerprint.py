@@ -16,7 +16,7 @@ from kcompile.trace.private import OpOverload
 from kcompile.trace.symbols import SYMBOLIC, Symbols, qualified
 
 _SPELLED_BY_REPR = (type(None), bool, int, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_LOCATION = re.compile(r' loc\("([^"\\]*)":(\d+)(?=:\d+\)$)', re.MULTILINE)
+_LOCATION = re.compile(r'(?<=\()"([^"\\]*)":(\d+)(?=:\d+\)+$)', re.MULTILINE)
 
 
 class Opaque(Exception):
@@ -63,9 +63,9 @@ class Fingerprint:
         if isinstance(item, SYMBOLIC):
             return f"{type(item).__name__} {self._expression(item.node.expr)}"
         if isinstance(item, Node):
-            binds = sorted(map(str, item.binds))
+            notes = [*sorted(map(str, item.binds)), getattr(item.line, "module", "")]
             return self._joined(
-                self._target(item), (item.args, list(item.kwargs.items()), item.results, self._line(item.line), binds)
+                self._target(item), (item.args, list(item.kwargs.items()), item.results, self._line(item.line), notes)
             )
         if type(item) is float:
             return f"{item!r}{'-' if math.copysign(1, item) < 0 else '+'}"

@@ -83,6 +83,8 @@ running_backward_node = torch._C._current_autograd_node
 next_backward_node_number = torch.autograd._get_sequence_nr
 replaying_views = torch.autograd._force_original_view_tracking
 bump_versions = torch._C._increment_version
+swap_tensors = torch._C._swap_tensor_impl
+set_versions = torch._C._autograd._unsafe_set_version_counter
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 is_transformed = _functorch.is_functorch_wrapped_tensor
 

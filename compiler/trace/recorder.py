@@ -74,6 +74,7 @@ class Recorder:
         self.inferences = Inferences(self.fake_mode, self.symbols)
         self.root = self.scope = Scope(None)
         self.lift: Callable[[Tensor], Tensor] | None = None  # makes a real tensor an input of the root
+        self.module: Callable[[], str] = str  # gives the path of the `nn.Module` that is running
         self.whole_storages: set[Storage] = set()  # inputs that are all the memory of some real tensors
         self.retakes_views = False  # a view enters a branch or loop as the tensor that it is a view of
         self.outer_generators: set[int] = set()  # the identities of those that outlive the call
@@ -154,7 +155,7 @@ class Recorder:
             position = bisect.bisect_right(self._tape_numbers, node._sequence_nr())
             if position < len(self._tape_lines):
                 return self._tape_lines[position]
-        return user_line()
+        return (line := user_line()) and line.within(self.module())
 
     def note_line(self) -> None:
         """Remembers the line of the op that is being recorded, for the backward node that autograd has made for it."""

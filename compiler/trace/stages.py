@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kcompile import progress
 from kcompile.errors import CompileError, message
 from kcompile.runtime import program
 from kcompile.runtime.arguments import Run
@@ -298,8 +299,9 @@ class Stage:
         return self.forward.checked if checks_arguments else self.forward.run
 
     def backward_function(self, node: Node, given: Mask, orders: tuple[Order | None, ...]) -> tuple[Run, Routing]:
-        executable, routing = self._first_order(node, given, orders)
-        return executable.checked, routing
+        with progress.compilation(f"{self.name}_backward", "the first backward pass from these results"):
+            executable, routing = self._first_order(node, given, orders)
+            return executable.checked, routing
 
     def backward_step(self, node: Node, given: Mask, is_transformed: bool) -> tuple[Step, Routing]:
         """Its tape ends at the ports that the node keeps. Values have no history, so what has both is passed twice."""

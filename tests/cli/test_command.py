@@ -101,7 +101,15 @@ def test_a_model_and_its_report(kcompile, tmp_path):
     assert status == 0 and "gradients included" in output
     page = (tmp_path / "out.html").read_text()
     assert "&lt;b&gt;not markup" in page and "loops.nest" in page and "library call" in page
-    assert "Fusion stops here" in page
+    assert "Fusion stops here" in page and 'id="time"' not in page
+
+
+def test_a_profile_and_its_picture(kcompile, tmp_path):
+    status, output = kcompile(MODEL, "--profile", "--report", "out.html")
+    assert status == 0 and "forward and backward" in output and "in eager" in output
+    page = (tmp_path / "out.html").read_text()
+    assert 'id="time"' in page and "of peak arithmetic" in page and "The slowest modules" in page
+    assert "&lt;b&gt;not markup" in page and " loc(" not in page
 
 
 @pytest.mark.parametrize(
