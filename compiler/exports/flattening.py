@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_DTYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def flattened(function: Callable[..., Any]) -> Callable[..., Any]:

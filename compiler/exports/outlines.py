@@ -114,5 +114,5 @@ def builder(outline: dict[str, Any]) -> Callable[[Sequence[torch.Tensor]], Any]:
         whole: Any = dict if kind == "dict" else lambda items: SimpleNamespace(**items)
         return lambda outputs: whole({key: make(outputs) for key, make in inner.items()})
     sequence: Any = {"list": list, "tuple": tuple}.get(kind)
-    sequence = sequence or collections.namedtuple("Result", inner, rename=True)._make  # type: ignore[misc]
+    sequence = sequence or collections.namedtuple("Result", inner, rename=True)._make  # type: ignore[attr-defined]
     return lambda outputs: sequence([make(outputs) for make in inner.values()])

@@ -154,7 +154,8 @@ class _Lowering:
 
     def inputs(self, described: list[list[Any]]) -> dict[SSAValue, Parameter]:
         pairs = zip(self.captured.inputs.lifted, self.function.body.block.args, strict=False)
-        lifted, found = {id(item.spec): (item, value) for item, value in pairs if item.real is None}, {}
+        lifted = {id(item.spec): (item, value) for item, value in pairs if item.real is None}
+        found: dict[SSAValue, Parameter] = {}
         for leaf, path, words in (leaf for key, part in described for leaf in outlines.leaves(part, key, (key,))):
             if "tensor" in leaf:
                 item, value = lifted.pop(id(self.arguments.specs[leaf["tensor"]]))

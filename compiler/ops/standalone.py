@@ -96,7 +96,7 @@ def _key(x: Node) -> Node:
 
 def _order(b: Call, x: Tensor, dim: int, descending: bool = False) -> Tensor:
     """What `argsort` gives."""
-    last = [*replaced(range(x.rank), dim), dim]
+    last = [*range(dim), *range(dim + 1, x.rank), dim]
     keys = b.permute(b.map(lambda x: apply("not", _key(x)) if descending else _key(x), x), last)
     rows = b.reshape(keys, (sizes.product(keys.shape[:-1]), x.shape[dim]))
     arguments = Arguments((Operand(0),), (("stable", True),))

@@ -30,7 +30,7 @@ _WARMING, _TIMED = 5, 3
 _RELATIVE_ERROR = 2e-3
 # glibc keeps freed memory, in huge pages, so that eager's page faults do not flatter us.
 _TUNABLES = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000:glibc.malloc.hugetlb=1"
-_ENVIRONMENT = {"GLIBC_TUNABLES": _TUNABLES, "PYTHONWARNINGS": "ignore", "TRANSFORMERS_VERBOSITY": "error"}
+ENVIRONMENT = {"GLIBC_TUNABLES": _TUNABLES, "PYTHONWARNINGS": "ignore", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 class _Lost(BaseException):
@@ -169,7 +169,7 @@ def measure(entry, options):
     with tempfile.TemporaryDirectory(prefix="kcompile-benchmark-") as cold:
         caches = {"KCOMPILE_CACHE_DIR": f"{cold}/kcompile", "TORCHINDUCTOR_CACHE_DIR": f"{cold}/inductor"}
         command = [sys.executable, "-m", __name__, json.dumps(request)]
-        done = subprocess.run(command, env=os.environ | _ENVIRONMENT | caches, capture_output=True, text=True)
+        done = subprocess.run(command, env=os.environ | ENVIRONMENT | caches, capture_output=True, text=True)
     if done.returncode == 0:
         return row | json.loads(done.stdout.splitlines()[-1])
     last_words = done.stderr.strip().rpartition("\n")[2]

@@ -70,7 +70,7 @@ class Body:
     def check_buffers(self, inputs: Sequence[SSAValue]) -> None:
         """Kernels take it that no tensor overlaps one that they write."""
         program, code = self.program, self.code
-        read, written = [], []
+        read, written = list[_Buffer](), list[_Buffer]()
         for k, (parameter, value) in enumerate(zip(self.interface.inputs, inputs, strict=True)):
             program.values[value] = Memory(f"%in{k}")
             if parameter.is_read:

@@ -48,7 +48,7 @@ def eligible(kernels: Sequence[Kernel]) -> list[host.WhileOp]:
     return [loop for loop, hints in found.items() if _suits(list(host_ops(loop.body.block)), own, hints)]
 
 
-def _suits(ops: Sequence[Operation], kernels: Mapping[Operation, Kernel], hints: Mapping[str, int]) -> bool:
+def _suits(ops: Sequence[Operation], kernels: Mapping[launches.LaunchOp, Kernel], hints: Mapping[str, int]) -> bool:
     allocated = 0
     for op in ops:
         if isinstance(op, host.CallOp | host.WhileOp):
@@ -72,7 +72,7 @@ def define_free(module: Module, processor: machine.Processor) -> None:
 
 
 def write(
-    code: Core, name: str, loop: host.WhileOp, kernels: Mapping[Operation, tuple[Kernel, str]]
+    code: Core, name: str, loop: host.WhileOp, kernels: Mapping[launches.LaunchOp, tuple[Kernel, str]]
 ) -> tuple[list[Any], tuple[Any, ...]]:
     """Returns the values and symbols that the loop reads from outside, and the plain arguments of `runner`."""
     entry, formats, outside = code.block, list[str](), list[Any]()

@@ -50,7 +50,7 @@ class Program:
     def __init__(
         self,
         code: Core,
-        kernels: Mapping[Operation, tuple[Kernel, str]],
+        kernels: Mapping[launches.LaunchOp, tuple[Kernel, str]],
         routines: Mapping[str, Callable[[Program, host.CallOp], None]],
         from_outside: Callable[[Atom], Value] | None = None,
     ) -> None:
@@ -197,7 +197,7 @@ class Program:
     def block(self, block: Block) -> list[Any]:
         """Returns what the block yields, each as one more user of its memory."""
         *ops, terminator = block.ops
-        held = dict.fromkeys(block.args)
+        held: dict[SSAValue, None] = dict.fromkeys(block.args)
         for op in ops:
             self.op(op)
             held |= dict.fromkeys(op.results)
@@ -334,7 +334,7 @@ class Program:
                     places.setdefault(size, (position, dim))
         size_cells = [Value(code.allocate("i64", 8), DType.I64) for _ in places]
         arms, after = [code.new_block("arm"), code.new_block("arm")], code.new_block("after")
-        code.branch(self.values[op.condition], *arms)
+        code.branch(self.values[op.condition], arms[0], arms[1])
         for code.block, region in zip(arms, op.regions, strict=True):
             with self.scope():
                 self.put(cells, self.block(region.block))

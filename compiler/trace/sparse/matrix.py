@@ -27,7 +27,7 @@ class Matrix:
     """Whether the entries are in order, and none has the coordinates of another."""
     is_coalesced: bool = True
     """What eager would say. The sort that makes it true waits until something looks at the entries."""
-    sortings: dict[Any, Any] = field(default_factory=dict)
+    sortings: dict[Any, Any] = field(default_factory=dict, kw_only=True)
     """How its indices sort, by scope. Copies share this, so that indices and values have one sort and one length."""
 
     @property
