@@ -54,6 +54,11 @@ test-large: $(READY)
 bench: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m benchmark $(ARGS)
 
+# For example: make bench-compile ARGS="schnet mace"
+.PHONY: bench-compile
+bench-compile: .venv/.bench
+	PYTHONPATH=examples $(BIN)/python -m benchmark.compile_times $(ARGS)
+
 # For example: make train-mace ARGS="--steps 20 --width 32"
 .PHONY: train-mace
 train-mace: $(READY)

@@ -136,7 +136,9 @@ class FuncOp(Op):
 
 
 def function_around(op: Operation | None) -> FuncOp | None:
-    return op if op is None or isinstance(op, FuncOp) else function_around(op.parent_op())
+    while op is not None and type(op) is not FuncOp:
+        op = op.parent.parent.parent if op.parent is not None and op.parent.parent is not None else None
+    return op
 
 
 def hints_around(op: Operation) -> dict[str, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypeVar
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.dialects import loops, scalars, schedule
 from kcompile.dialects.literals import ArgumentsAttr
@@ -46,6 +46,26 @@ def captured(op: Operation) -> list[SSAValue]:
     return [value for value in used if value not in inside]
 
 
+class Captures(dict[Operation, list[SSAValue]]):
+    """`captured`, which remembers each branch and loop of the host, and so looks into the innermost of many only once.
+
+    An answer is as of the first time that it was asked for, less the values that have since been erased.
+    """
+
+    def __missing__(self, op: Operation) -> list[SSAValue]:
+        if op.name not in ("host.if", "host.while"):
+            return captured(op)
+        used = dict.fromkeys(op.operands)
+        for block in (region.block for region in op.regions):
+            found = (value for inner in block.ops for value in self[inner])
+            used.update((value, None) for value in found if _block_of(value) not in (block, None))
+        return self.setdefault(op, list(used))
+
+
+def _block_of(value: SSAValue) -> Block | None:
+    return value.owner if isinstance(value.owner, Block) else value.owner.parent
+
+
 def sizes_in(op: Operation) -> Iterator[Size]:
     """Every size expression that `op`, or anything inside it, depends on."""
     for inner in walk(op):
@@ -63,12 +83,15 @@ def sizes_in(op: Operation) -> Iterator[Size]:
 
 def outermost(op: Operation, kind: type[_OpT]) -> list[_OpT]:
     """The ops of this kind inside `op`, in program order. It looks into no kernel."""
-    found = []
-    for inner in (inner for region in op.regions for inner in region.block.ops):
+    found, pending = [], [region.block.first_op for region in reversed(op.regions)]
+    while pending:
+        if (inner := pending.pop()) is None:
+            continue
+        pending.append(inner.next_op)
         if isinstance(inner, kind):
             found.append(inner)
-        elif not isinstance(inner, loops.KernelOp):
-            found += outermost(inner, kind)
+        elif inner.regions and not isinstance(inner, loops.KernelOp):
+            pending += [region.block.first_op for region in reversed(inner.regions)]
     return found
 
 

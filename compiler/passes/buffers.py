@@ -23,7 +23,7 @@ from xdsl.rewriter import Rewriter
 
 from kcompile.dialects import host, launches, loops, scalars, sizes
 from kcompile.dialects.literals import Arguments, Operand
-from kcompile.dialects.queries import captured
+from kcompile.dialects.queries import Captures, captured
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import TensorType, type_of
 from kcompile.nests import nest
@@ -39,7 +39,7 @@ class AllocateBuffers(ModulePass):
         for function in op.ops:
             if isinstance(function, host.FuncOp):
                 stem = re.sub(r"[^A-Za-z0-9]+", "_", function.sym_name.data).strip("_0123456789")[:40] or "kernel"
-                _Planner(function.body.block, stem, itertools.count(), owned=()).plan()
+                _Planner(function.body.block, _Function(stem), owned=()).plan()
 
 
 def _may_alias(callee: str) -> bool:
@@ -90,11 +90,19 @@ def _reads_only_where_it_stores(kernel: Operation, target: int, tensor: SSAValue
     )
 
 
+class _Function:
+    """What the planners of all its blocks share."""
+
+    def __init__(self, stem: str) -> None:
+        self.stem, self.serials = stem, itertools.count()
+        # A block asks only about its own values, which are as they were until it is planned.
+        self.before, self.after = Captures(), Captures()
+
+
 class _Planner:
-    def __init__(self, block: Block, stem: str, serials: Iterator[int], owned: Sequence[SSAValue]) -> None:
+    def __init__(self, block: Block, function: _Function, owned: Sequence[SSAValue]) -> None:
         self.block = block
-        self.stem = stem
-        self.serials = serials
+        self.function = function
         self.owned = set(_tensors(owned))
         self.ops = list(block.ops)
         self.position = 0
@@ -132,7 +140,7 @@ class _Planner:
 
     def find_lifetimes(self) -> None:
         for position, op in enumerate(self.ops):
-            used = _tensors([op.value] if isinstance(op, host.WriteOp) else captured(op))
+            used = _tensors([op.value] if isinstance(op, host.WriteOp) else self.function.before[op])
             for tensor in used:
                 self.last_use[tensor] = position
                 for base in self.bases.get(tensor, ()):
@@ -209,7 +217,8 @@ class _Planner:
         assert following is not None
         if kernel.parent is not None:
             kernel.detach()
-        launch = launches.LaunchOp(f"{self.stem}_{_kind(kernel)}_{next(self.serials)}", buffers, kernel)
+        name = f"{self.function.stem}_{_kind(kernel)}_{next(self.function.serials)}"
+        launch = launches.LaunchOp(name, buffers, kernel)
         launch.location = kernel.location
         if reason := kernel.attributes.pop("reason", None):
             launch.attributes["reason"] = reason
@@ -240,7 +249,7 @@ class _Planner:
                     if not free or start in op.operands[:position] or not type_of(start).lies_like(type):
                         op.operands[position] = self.copy(start, type, op)
         for region in op.regions:
-            _Planner(region.block, self.stem, self.serials, region.block.args).plan()
+            _Planner(region.block, self.function, region.block.args).plan()
         self.owned.update(_tensors(op.results))
 
     def hand_over(self, terminator: Operation, before: Operation) -> None:
@@ -278,7 +287,7 @@ class _Planner:
     def free(self) -> None:
         last: dict[SSAValue, Operation] = {}
         for op in self.block.ops:
-            for tensor in _tensors([*op.results, *captured(op)]):
+            for tensor in _tensors([*op.results, *self.function.after[op]]):
                 if tensor in last or tensor.owner is op or tensor in self.owned:
                     last[tensor] = op
         dead: dict[Operation, list[SSAValue]] = {}

@@ -22,7 +22,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
 from kcompile.dialects import host, launches
-from kcompile.dialects.queries import raises
+from kcompile.dialects.queries import raises, walk
 from kcompile.dialects.types import TensorType
 
 _CHECKED = launches.LaunchOp | host.CallOp
@@ -105,7 +105,7 @@ class VerifyLaunchChecks(ModulePass):
     name = "verify-launch-checks"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for inner in op.walk():
+        for inner in walk(op):
             if isinstance(inner, _CHECKED) and not isinstance(inner.next_op, launches.CheckOp):
                 complaint = f"{inner.name} is not followed by host.check"
                 inner.emit_error(complaint, VerifyException(complaint))

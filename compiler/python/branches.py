@@ -104,6 +104,8 @@ class _Join:
             values = [False if value is ABSENT else value for value in values]
             if {type(value) for value in values} == {bool} and values[0] != values[1]:
                 return self.condition if values[0] else paths.negated(self.condition)
+            if values[0] is values[1] is False and self.before.before(slot) is ABSENT:
+                return ABSENT  # Its path is over. Kept, the flag would be merged again by each branch around this one.
         is_read = [paths.is_read(slot, self.before.frame, arm.ends) for arm in self.arms]
         if not any(is_read):
             return ABSENT

@@ -93,11 +93,14 @@ def link(
 
 def host_ops(block: Block) -> Iterator[Operation]:
     """In order, with those inside branches and loops, and without those inside kernels."""
-    for op in block.ops:
+    pending = [iter(block.ops)]
+    while pending:
+        if (op := next(pending[-1], None)) is None:
+            pending.pop()
+            continue
         yield op
         if isinstance(op, host.IfOp | host.WhileOp):
-            for region in op.regions:
-                yield from host_ops(region.block)
+            pending += [iter(region.block.ops) for region in reversed(op.regions)]
 
 
 def _place(op: Operation) -> tuple[str, int] | None:

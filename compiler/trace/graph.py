@@ -143,14 +143,17 @@ class Graph:
         self._given |= symbols_in(item for item in inputs if isinstance(item, SYMBOLIC))
         self._pending: list[tuple[float, Node]] = []
         self._seen: set[Node] = set()
+        self._narrower: dict[tuple[bool, ...], Graph] = {}
         self._slice()
 
     def uses(self, item: Any) -> bool:
         return item in self.live if isinstance(item, Value) else bool(symbols_in([item]) & self.live)
 
     def keeping(self, wanted: Iterable[bool]) -> Graph:
-        outputs = [output if keep else None for output, keep in zip(self.outputs, wanted, strict=True)]
-        return Graph(self.inputs, outputs, self.effects)
+        """Each branch around this graph asks again, so the answers are kept."""
+        if (kept := tuple(wanted)) not in self._narrower:
+            self._narrower[kept] = Graph(self.inputs, _kept(self.outputs, kept), self.effects)
+        return self._narrower[kept]
 
     @property
     def missing(self) -> list[Value]:

@@ -126,6 +126,13 @@ def expression_of(number: Any) -> Any:
     return number.node._expr
 
 
+def forget_conclusions() -> None:
+    """Empties those caches of `ShapeEnv` that take it for granted that no fact is ever withdrawn."""
+    for name in ("evaluate_expr", "_inner_evaluate_expr", "guard_or_defer_runtime_assert", "_maybe_guard_rel"):
+        if clear := getattr(getattr(ShapeEnv, name, None), "cache_clear", None):
+            clear()
+
+
 def is_ordinary_fake(tensor: FakeTensor) -> bool:
     """Whether its sizes, strides, offset, dtype and device are all that there is to it."""
     is_flagged = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()

@@ -187,8 +187,9 @@ class Symbols(ShapeEnv):
                 for axiom in set(self.axioms) - axioms:
                     if axiom.free_symbols & ranges.keys():
                         del self.axioms[axiom]
-                self.num_deferred_runtime_asserts += 1  # the count is the key of torch's caches
+                self.num_deferred_runtime_asserts += 1  # the count is the key of most of torch's caches
                 self._update_version_counter()
+                private.forget_conclusions()
 
     @contextmanager
     def collecting(self, assumed: list[torch.SymBool]) -> Iterator[None]:

@@ -25,7 +25,7 @@ from kcompile.compare import tensors
 
 FAMILY = "models"
 MOST_COMPILATIONS = 3
-_WARMING, _TIMED = 5, 3
+WARMING, _TIMED = 5, 3
 # Over all outputs, and over all gradients. Single elements differ by more, where rounding flips a ReLU or a maximum.
 _RELATIVE_ERROR = 2e-3
 # glibc keeps freed memory, in huge pages, so that eager's page faults do not flatter us.
@@ -41,7 +41,7 @@ def _floats(tree):
     return [tensor for tensor in tensors(tree) if tensor.is_floating_point()]
 
 
-class _Contender:
+class Contender:
     """A model of its own, with the same weights as every other contender's."""
 
     def __init__(self, build, wrap, device):
@@ -84,7 +84,7 @@ def _within(patience):
         signal.alarm(0)
 
 
-def _warm(contender, stream, eager, device):
+def warm(contender, stream, eager, device):
     """The seconds that the first steps take. With `eager`, they are checked against it."""
     spent = 0.0
     for args in stream:
@@ -114,7 +114,7 @@ def _products_seconds(eager, args, device):
     return counter.get_total_flops() / (2 * 1024**3) * fastest
 
 
-def _draw(model, seed, scale, device):
+def draw(model, seed, scale, device):
     def moved(item):
         if isinstance(item, (tuple, list)):
             return type(item)(map(moved, item))
@@ -131,16 +131,16 @@ def _draw(model, seed, scale, device):
 def _heat(name, peers, device, threads, scale, budget, patience):
     torch.set_num_threads(threads)
     model = MODELS[name]
-    eager = _Contender(model.build, PEERS["eager"], device)
-    stream = [_draw(model, seed, scale, device) for seed in range(_WARMING + _TIMED)]
-    warming, timed = stream[:_WARMING], stream[_WARMING:]
+    eager = Contender(model.build, PEERS["eager"], device)
+    stream = [draw(model, seed, scale, device) for seed in range(WARMING + _TIMED)]
+    warming, timed = stream[:WARMING], stream[WARMING:]
     eager.steps(warming)  # TorchScript optimises during its first calls.
     ready, heat = {"eager": eager}, {"warm_seconds": {}, "notes": {}}
     for who, wrap in ({OURS: kcompile.compile} | {peer: PEERS[peer] for peer in peers if peer != "eager"}).items():
         try:
             with _within(patience):
-                contender = _Contender(model.build, wrap, device)
-                heat["warm_seconds"][who] = _warm(contender, warming, eager if who == OURS else None, device)
+                contender = Contender(model.build, wrap, device)
+                heat["warm_seconds"][who] = warm(contender, warming, eager if who == OURS else None, device)
             ready[who] = contender
         except _Lost as reason:
             heat["notes"][who] = str(reason)
@@ -155,6 +155,12 @@ def _heat(name, peers, device, threads, scale, budget, patience):
     return heat
 
 
+def environment(folder):
+    """For a process whose disk caches are in this folder."""
+    caches = {"KCOMPILE_CACHE_DIR": f"{folder}/kcompile", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+    return os.environ | ENVIRONMENT | caches
+
+
 def measure(entry, options):
     row = {"name": entry.name, "family": entry.family}
     request = [
@@ -167,9 +173,8 @@ def measure(entry, options):
         options.patience,
     ]
     with tempfile.TemporaryDirectory(prefix="kcompile-benchmark-") as cold:
-        caches = {"KCOMPILE_CACHE_DIR": f"{cold}/kcompile", "TORCHINDUCTOR_CACHE_DIR": f"{cold}/inductor"}
         command = [sys.executable, "-m", __name__, json.dumps(request)]
-        done = subprocess.run(command, env=os.environ | ENVIRONMENT | caches, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment(cold), capture_output=True, text=True)
     if done.returncode == 0:
         return row | json.loads(done.stdout.splitlines()[-1])
     last_words = done.stderr.strip().rpartition("\n")[2]

@@ -5,6 +5,7 @@ import torch
 from differential import assert_same
 
 import kcompile
+from kcompile.python import counts
 
 
 def graphs(count):
@@ -151,3 +152,30 @@ def test_a_loop_that_writes_to_the_items_of_a_list_reaches_them():
             item *= 0.5
 
     assert_same(decay, kcompile.compile(decay), [torch.randn(2) for _ in range(18)], target="cpu")
+
+
+def propagated(layers):
+    def run(x, source, target):
+        for factor in [1 / (2 + layer) for layer in range(layers)]:
+            x = x.index_add(0, target, x[source] * factor).tanh()
+        return x
+
+    return run
+
+
+@pytest.mark.parametrize("layers, compilations", [(2, 2), (counts.LONG // 4 + 2, 1)])
+def test_a_long_program_that_scatters_expects_another_graph(layers, compilations):
+    compiled = kcompile.compile(function := propagated(layers))
+    for nodes, edges in (40, 90), (51, 77), (36, 36):
+        assert_same(function, compiled, torch.randn(nodes, 2), *torch.randint(nodes, (2, edges)), target="cpu")
+    assert kcompile.compilations(compiled) == compilations
+
+
+def test_a_long_program_without_a_scatter_keeps_its_sizes():
+    def run(x, index):
+        for factor in [1 / (2 + layer) for layer in range(counts.LONG // 2)]:
+            x = (x[index] * factor).tanh()
+        return x
+
+    text = kcompile.emit(kcompile.compile(run), "tensor", torch.randn(40, 2), torch.randperm(40))
+    assert "f32[40, 2]" in text and "i64[40]" in text

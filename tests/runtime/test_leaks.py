@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kcompile
+from kcompile.dialects.operations import Op
 from kcompile.trace.graph import Node
 from kcompile.trace.private import FakeTensor
 
@@ -32,3 +33,13 @@ def test_a_dropped_function_leaves_nothing_of_its_trace(function):
     before, x = traced_objects(), torch.ones(3, requires_grad=True)
     torch.autograd.grad(kcompile.compile(function)(x), x)
     assert traced_objects() <= before
+
+
+def test_the_ir_is_garbage_once_it_is_compiled():
+    """At the first collection: what survives that is walked by every later one."""
+    gc.collect()
+    before = sum(issubclass(type(item), Op) for item in gc.get_objects())
+    compiled = kcompile.compile(lambda x, index: (x[index] * 2).sum(1).sin())
+    compiled(torch.randn(9, 4), torch.tensor([3, 1, 8]))
+    gc.collect()
+    assert sum(issubclass(type(item), Op) for item in gc.get_objects()) <= before

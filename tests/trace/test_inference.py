@@ -5,6 +5,8 @@ import torch
 from differential import check, check_raises
 
 from kcompile.trace.inference import Inferences
+from kcompile.trace.private import guard_or_false
+from kcompile.trace.symbols import Symbols
 
 
 def test_repeated_layers_are_worked_out_once(monkeypatch):
@@ -51,3 +53,20 @@ def test_sizes_are_checked_in_each_arm_that_relies_on_them(sign):
     x = torch.tensor([1.0, 2, 3, -1])
     check(add, x, x.flip(0), torch.tensor(sign), target="cpu")
     check_raises(add, x, x - 1, torch.tensor(sign), target="cpu")
+
+
+def test_arithmetic_on_symbols_is_remembered_until_more_is_known():
+    symbols = Symbols(lambda condition: None)
+    rows, columns = symbols.size(6), symbols.size(6)
+    assert (rows * columns).node is (rows * columns).node and (rows - columns).node.maybe_as_int() is None
+    assert rows == columns
+    assert (rows - columns).node.maybe_as_int() == 0
+
+
+def test_what_a_branch_has_checked_is_forgotten_after_it():
+    symbols = Symbols(lambda condition: None)
+    count = symbols.unbacked(int, least=0)
+    with symbols.local_facts():
+        torch._check(count > 5)
+        assert guard_or_false(count > 2)
+    assert not guard_or_false(count > 2)

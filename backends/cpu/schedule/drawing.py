@@ -40,6 +40,7 @@ _TEMPERING = ((-11, (1 << 21) - 1), (7, 0x9D2C5680), (15, 0xEFC60000), (-18, (1 
 @dataclass(frozen=True)
 class DrawInLanes(ModulePass):
     name = "cpu-draw-in-lanes"
+    takes_drafts = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for call in list(outermost(op, host.CallOp)):

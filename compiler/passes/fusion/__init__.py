@@ -20,6 +20,7 @@ from xdsl.passes import ModulePass
 
 from kcompile import backend
 from kcompile.dialects import host
+from kcompile.dialects.queries import Captures
 from kcompile.passes.fusion.costs import Estimator
 from kcompile.passes.fusion.planner import fuse_block
 
@@ -37,4 +38,4 @@ class Fuse(ModulePass):
         costs = backend.find(self.target).costs() if self.target else self.costs
         for function in op.ops:
             if isinstance(function, host.FuncOp):
-                fuse_block(function.body.block, Estimator(function.hints, costs))
+                fuse_block(function.body.block, Estimator(function.hints, costs), Captures())

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.dialects import host, launches, loops, sizes
-from kcompile.dialects.queries import captured, device_of, sizes_in
+from kcompile.dialects.queries import Captures, device_of, sizes_in
 from kcompile.dialects.tiles import is_product
 from kcompile.dialects.types import TensorType
 from kcompile.nests import transforms
@@ -26,14 +26,14 @@ _MOST_FOLDS = 4
 _PURE = host.NumberOp | host.ItemOp | launches.ViewOp
 
 
-def fuse_block(block: Block, costs: Estimator) -> None:
+def fuse_block(block: Block, costs: Estimator, captures: Captures) -> None:
     for op in block.ops:
         if isinstance(op, host.IfOp | host.WhileOp):
             for region in op.regions:
-                fuse_block(region.block, costs)
+                fuse_block(region.block, costs, captures)
     # Across blocks nothing is inlined.
     costs.of_maps.clear()
-    _Planner(block, costs).run()
+    _Planner(block, costs, captures).run()
     costs.of_maps.clear()
 
 
@@ -45,8 +45,8 @@ def _grows_heavy(update: Update, reads: list[Read]) -> bool:
 
 
 class _Planner:
-    def __init__(self, block: Block, costs: Estimator) -> None:
-        self.block = block
+    def __init__(self, block: Block, costs: Estimator, captures: Captures) -> None:
+        self.block, self.captures = block, captures
         self.costs = costs
         self.ops = list(block.ops)
         self.stages = Stages(costs)
@@ -87,7 +87,7 @@ class _Planner:
             reason = "it is a result"
         else:
             reason = f"{op.callee.data if isinstance(op, host.CallOp) else op.name} needs it as a tensor"
-        self.needed.update(dict.fromkeys(captured(op), (position, reason)))
+        self.needed.update(dict.fromkeys(self.captures[op], (position, reason)))
         if self.costs.machine.tiles_rows and is_product(op):
             self.placement.next_product = position
         for result in op.results:
