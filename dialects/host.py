@@ -39,6 +39,7 @@ from kcompile.dialects.syntax import SizesAttr, require
 from kcompile.dialects.types import NUMBER_TYPES, TensorType, type_of
 
 NUMBER_BUILTINS = ("bool", "int", "float", "abs", "min", "max", "round", "pow")
+CONSTANT = "a constant"  # the name of an argument that the program itself holds
 
 
 def yielded(region: Region) -> Sequence[SSAValue]:

@@ -79,7 +79,9 @@ class _Module:
             kernel.symbols,
             bool(kernel.sites),
             [sizes.ceil_divide(*pair) for pair in steps],
-            tuning.RESIDENT_THREADS // plan.block * (1 if rounds > 1 else tuning.WAVES),
+            None
+            if isinstance(op, TilesOp)
+            else tuning.RESIDENT_THREADS // plan.block * (1 if rounds > 1 else tuning.WAVES),
             _violations(kernel, plan),
             [(pointers.index(pointer), size) for pointer, size in entry.alignments.items()],
             list(entry.reciprocals),

@@ -25,7 +25,7 @@ class Entrance(NamedTuple):
     symbols: Sequence[Symbol]
     can_fail: bool
     blocks: Sequence[Size]  # it can use the greatest of these
-    blocks_on_a_multiprocessor: int
+    blocks_on_a_multiprocessor: int | None  # None if it needs all the blocks that it can use
     violations: Sequence[Size]  # it is right only if all these are 0
     alignments: Sequence[tuple[int, int]]  # and if each of these tensors is aligned to so many bytes
     divisors: Sequence[Size]
@@ -72,7 +72,9 @@ def source(entrance: Entrance, multiprocessors: int, takes_addresses: bool) -> s
             f"if allows_tf32() is not {entrance.tf32}: return other({entrance.assumes}, {not entrance.tf32})({given})"
         )
     wanted = functools.reduce(sizes.maximum, entrance.blocks, 1)
-    lines.append(f"blocks = {spelled(sizes.minimum(wanted, multiprocessors * entrance.blocks_on_a_multiprocessor))}")
+    if entrance.blocks_on_a_multiprocessor is not None:
+        wanted = sizes.minimum(wanted, multiprocessors * entrance.blocks_on_a_multiprocessor)
+    lines.append(f"blocks = {spelled(wanted)}")
     words = [f"p{position}" for position in range(len(tensors))] if takes_addresses else tensors
     words = [*words, *(f"{kind.__name__}({name})" for kind, name in zip(entrance.numbers, numbers, strict=True))]
     words += symbols.values()

@@ -80,7 +80,8 @@ class _Verifier:
 
     def _is_stray(self, value: SSAValue) -> bool:
         type = type_of(value)
-        return type.device != self.target and (type.device != "cpu" or (value in self.names and type.rank > 0))
+        is_given = self.names.get(value, host.CONSTANT) != host.CONSTANT
+        return type.device != self.target and (type.device != "cpu" or (is_given and type.rank > 0))
 
     def _mixed(self, op: Operation, values: list[SSAValue]) -> DeviceError:
         for position, value in enumerate(values):

@@ -132,7 +132,7 @@ class _Importer:
 
     def _constant(self, node: Node) -> Sequence[Any]:
         self.function.constants.append(node.target.tensor)
-        return [self.function.argument(self.emitter.argument_type(node.values[0].meta), "a constant")]
+        return [self.function.argument(self.emitter.argument_type(node.values[0].meta), host.CONSTANT)]
 
     def _generated(self, node: Node) -> Sequence[Any]:
         args = mapped(lambda item: self.emitter.operand(item, is_size=True), node.args)

@@ -50,6 +50,7 @@ def _whole(entry: Entry, op: loops.KernelOp, buffers: Sequence[SSAValue]) -> Non
 
 
 def _tiles(entry: Entry, op: TilesOp, buffers: Sequence[SSAValue], allows_tf32: bool) -> None:
+    """Each block has one tile. Out of a loop over several, LLVM would hoist every stage's addresses into registers."""
     code, plan, pointers = entry.code, KernelPlan.of(op), entry.pointers
     places = dict(zip(op.local, plan.places, strict=True))
     scratch = max((products.scratch_bytes(stage) for stage in op.stages if isinstance(stage, ProductOp)), default=0)
@@ -57,13 +58,11 @@ def _tiles(entry: Entry, op: TilesOp, buffers: Sequence[SSAValue], allows_tf32: 
     shared = code.shared(DType.U8, scratch + size)
     for value, place in places.items():
         pointers[value] = code.element(shared, i32(scratch + place))._replace(dtype=dtype_of(value))
-    first, step = (
-        code.apply("mul", code.cast(n, DType.I64), plan.tile) for n in (code.block_number, code.blocks_in_grid)
-    )
+    start = code.apply("mul", code.cast(code.block_number, DType.I64), plan.tile)
     # To a stage, the block is the whole grid.
     code.block_number, code.blocks_in_grid = i32(0), i32(1)
     extent = entry.size(entry.scaled(op.extent))
-    with code.loop(first, extent, step) as start:
+    with code.when(code.apply("lt", start, extent)):
         entry.leaves |= {
             op.start: start,
             op.rows: code.apply("min", code.apply("sub", extent, start), constant(plan.tile)),

@@ -53,6 +53,7 @@ def write_planned(cursor: Cursor, nest: Nest, stores: dict[Result, ResultPlan]) 
         if group.team == 1:
             runs |= _with_runs(layout, contended)
     threads = max((group.team for group in groups.values() if group.team > WARP), default=BLOCK)
+    threads = threads if len(nest.nodes()) <= tuning.LIGHT_KERNEL else min(threads, BLOCK)
     for layout in layouts:
         group = groups[layout.rows[0]]
         group.team = threads if group.team > WARP else group.team

@@ -142,6 +142,8 @@ def vector_width(
     # The widest type fills 16 bytes. Any more, and a warp's requests would each use a part of their sectors.
     moving = [access.itemsize for access in found if stride(cursor, access.offset, variable)]
     width = alignment.VECTOR_BYTES // max(moving, default=alignment.VECTOR_BYTES)
+    while width > 1 and width * sum(max(access.itemsize // 4, 1) for access in found) > tuning.MOVING_CELLS:
+        width //= 2
     margins = [node.size for node in nodes if isinstance(node, NonNegative)]
     symbols = [] if row else sizes.symbols([variable.extent, *(access.offset for access in found), *margins])
 

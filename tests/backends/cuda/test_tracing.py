@@ -36,6 +36,13 @@ def test_a_list_index_stays_on_the_device_for_the_backward_pass():
     assert not kcompile.explain(kcompile.compile(lambda x: x[[0, 2]].sin(), target="cuda"), x).library_calls
 
 
+def test_literals_may_be_computed_with_on_the_cpu():
+    def scaled(x):
+        return x * (torch.tensor([1.0, 2.0]) - torch.tensor([3.0, 5.0])).sum()
+
+    assert kcompile.explain(kcompile.compile(scaled, target="cuda"), torch.ones(3)).kernels
+
+
 def test_a_literal_that_eager_would_not_move_is_still_refused():
     with pytest.raises(kcompile.DeviceError):
         kcompile.explain(kcompile.compile(lambda x: x + torch.tensor([1.0, 2.0]), target="cuda"), torch.ones(2))
