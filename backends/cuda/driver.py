@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol, TypeAlias
 
 import torch
@@ -22,7 +22,7 @@ class DriverError(Exception):
         self.status = status
 
 
-class Driver(Protocol):
+class Driver(Hashable, Protocol):
     takes_addresses: bool  # whether a launcher is given each tensor's address in its place
 
     def multiprocessors(self, device: torch.device) -> int: ...

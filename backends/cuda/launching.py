@@ -71,7 +71,7 @@ def source(entrance: Entrance, multiprocessors: int, takes_addresses: bool) -> s
         lines.append(
             f"if allows_tf32() is not {entrance.tf32}: return other({entrance.assumes}, {not entrance.tf32})({given})"
         )
-    wanted = functools.reduce(sizes.maximum, entrance.blocks, 1)
+    wanted: Size = functools.reduce(sizes.maximum, [1, *entrance.blocks])
     if entrance.blocks_on_a_multiprocessor is not None:
         wanted = sizes.minimum(wanted, multiprocessors * entrance.blocks_on_a_multiprocessor)
     lines.append(f"blocks = {spelled(wanted)}")

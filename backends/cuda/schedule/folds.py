@@ -37,7 +37,7 @@ def _written_out(fold: Fold) -> Node | None:
     if plain is None or fold.combiner != "add" or not is_product:
         return plain
     assert isinstance(fold.variable.extent, int)
-    total = build.constant(0.0, fold.dtype)
+    total: Node = build.constant(0.0, fold.dtype)
     for position in range(fold.variable.extent):
         total = build.apply("fma", *map(Rewrite({fold.variable: position}), term.operands), total)
     return total

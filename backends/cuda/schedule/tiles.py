@@ -77,7 +77,7 @@ def _last_readers(op: TilesOp) -> dict[SSAValue, int]:
 
 def _places(op: TilesOp, tile: int) -> dict[SSAValue, int]:
     """The first gap that is large enough, for each tensor in turn."""
-    last, local, places = _last_readers(op), set(op.local), {}
+    last, local, places = _last_readers(op), set(op.local), dict[SSAValue, int]()
     taken: dict[SSAValue, range] = {}
     for position, stage in enumerate(op.stages):
         taken = {value: span for value, span in taken.items() if last[value] >= position}
