@@ -17,6 +17,7 @@ from kcompile.dialects.types import DType
 from kcompile.kernels.derivatives import Tangents
 from kcompile.kernels.formulas import Formula, Subscript
 from kcompile.kernels.instances import record
+from kcompile.kernels.slopes import Slope
 from kcompile.nests import build
 from kcompile.nests.scalars import Carried, Node, at_line
 
@@ -85,7 +86,8 @@ class _Evaluate(torch.autograd.Function):
 
 def _tangent(value: Node, element: Node, seed: Node) -> Node | None:
     """A tangent is linear in its seed, so seeding it with the result's gradient gives the element's."""
-    return Tangents({element: build.cast(seed, element.dtype)})(value)
+    slope = Tangents({element: {element: Slope(build.cast(seed, element.dtype))}})(value).get(element)
+    return slope.or_zero if slope else None
 
 
 # For each combiner: a formula that can read what it needs, the gradient of one `value`, and the further operands.

@@ -12,8 +12,7 @@ from kcompile.dialects.types import dtype_of
 from kcompile.kernels.programs import bodies
 from kcompile.kernels.programs.bodies import Load, Loop, Variable
 from kcompile.kernels.programs.steps import Launch, Procedure, Repeat, Step, is_tensor, steps_in
-from kcompile.nests import build
-from kcompile.nests.scalars import Apply, Fold, Node, Read, While
+from kcompile.nests.scalars import Apply, Final, Fold, Node, Read, While
 
 
 def _is_float(vertex: Any) -> bool:
@@ -23,6 +22,8 @@ def _is_float(vertex: Any) -> bool:
 def _operands(vertex: Any) -> Sequence[Any]:
     if isinstance(vertex, Read):
         return [vertex.tensor]
+    if isinstance(vertex, Final):
+        return [vertex.loop.carried[vertex.position]]
     return vertex.operands if isinstance(vertex, Apply | Fold) else ()
 
 
@@ -69,8 +70,8 @@ class Activity:
                 sources[output] += [result.init, *(update.value for update in result.updates)]
             for node in step.nest.nodes():
                 if isinstance(node, While):
-                    finals = [build.final(node, position) for position in range(len(node.carried))]
-                    self._carry(list(map(Variable, node.starts, node.carried, node.nexts, finals)))
+                    for inside, *values in zip(node.carried, node.starts, node.nexts, strict=True):
+                        sources[inside] += values
         elif isinstance(step, Repeat):
             self._carry(step.variables)
         elif isinstance(step, Procedure):

@@ -1,7 +1,7 @@
 """The reverse of a nest is a nest, with the same loops: each read becomes an update that adds to a cotangent.
 
 So it is fused, vectorised and shared between threads like any other, and a gather's reverse is an ordinary scatter.
-Nothing is saved: an iteration computes again what it needs.
+Nothing is saved: an iteration computes again what it needs, and a sequential loop in it carries its own Jacobian.
 """
 
 from __future__ import annotations
@@ -17,16 +17,31 @@ from kcompile.dialects import sizes
 from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType
 from kcompile.kernels.adjoints.activity import Activity
-from kcompile.kernels.adjoints.cotangents import Backward, Cotangent, Cotangents, cotangent_type, total
-from kcompile.kernels.adjoints.normal_form import has_rivals
+from kcompile.kernels.adjoints.cotangents import Backward, Cotangents, cotangent_type
+from kcompile.kernels.adjoints.normal_form import has_rivals, jacobian
+from kcompile.kernels.derivatives import Partials
 from kcompile.kernels.programs.steps import Launch, placeholder
+from kcompile.kernels.slopes import Slope, total
 from kcompile.kernels.values import computed_as
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.rewriting import first_variable, substitute
-from kcompile.nests.scalars import TRUE, Apply, Fold, Node, NonNegative, Read, Var, bounds_in, conjuncts, walk
+from kcompile.nests.scalars import (
+    TRUE,
+    Apply,
+    Final,
+    Fold,
+    Node,
+    NonNegative,
+    Read,
+    Var,
+    While,
+    bounds_in,
+    conjuncts,
+    walk,
+)
 
-_Seed = tuple[tuple[Var, ...], Node, Cotangent]
+_Seed = tuple[tuple[Var, ...], Node, Slope]
 """Some loops, a node inside them, and its cotangent."""
 _Place = tuple[tuple[Var, ...], tuple[Size, ...]]
 """The loops and the coordinates of an update."""
@@ -47,9 +62,7 @@ def reverse_launch(backward: Backward, launch: Launch) -> None:
             zero = build.constant(0, computed_as(result.type.dtype))
             rest = Result(cotangent_type(output), [replace(each, value=zero) for each in result.updates], "set", given)
         for update, won in zip(result.updates, wins, strict=True):
-            seeds.append(
-                (update.loops, update.value, Cotangent.read(given, update.coordinates, update.mask).where(won))
-            )
+            seeds.append((update.loops, update.value, Slope.read(given, update.coordinates, update.mask).where(won)))
         if isinstance(result.init, SSAValue) and result.init in backward.activity:
             starts.append((result.init, rest))
 
@@ -106,7 +119,7 @@ def _elect(backward: Backward, output: SSAValue, result: Result, given: SSAValue
     return wins, rest
 
 
-def _sum(tensor: SSAValue, terms: dict[_Place, list[Cotangent]], start: SSAValue | None) -> Result:
+def _sum(tensor: SSAValue, terms: dict[_Place, list[Slope]], start: SSAValue | None) -> Result:
     """Where each element has one term and there is nothing to add to, the terms are simply stored."""
     type, totals = cotangent_type(tensor), {place: total(each) for place, each in terms.items()}
     loops, _ = next(iter(totals))
@@ -118,7 +131,7 @@ def _sum(tensor: SSAValue, terms: dict[_Place, list[Cotangent]], start: SSAValue
     return Result(type, [_addition(*place, each) for place, each in totals.items()], "add", start or 0.0)
 
 
-def _addition(loops: tuple[Var, ...], coordinates: tuple[Size, ...], term: Cotangent) -> Update:
+def _addition(loops: tuple[Var, ...], coordinates: tuple[Size, ...], term: Slope) -> Update:
     """While the element stays the same, adding zeros in a register is cheaper than skipping stores. The conditions
     that may keep the coordinates in range stay."""
     moving = frozenset().union(*map(sizes.free, coordinates))
@@ -130,10 +143,11 @@ def _addition(loops: tuple[Var, ...], coordinates: tuple[Size, ...], term: Cotan
 class _Sweep:
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
-        self.terms: dict[SSAValue, dict[_Place, list[Cotangent]]] = defaultdict(lambda: defaultdict(list))
+        self.jacobians: dict[While, list[Partials]] = {}
+        self.terms: dict[SSAValue, dict[_Place, list[Slope]]] = defaultdict(lambda: defaultdict(list))
         """For each tensor that is read: by loops and coordinates, what is added to its cotangent."""
 
-    def through(self, loops: tuple[Var, ...], seeds: Sequence[_Seed]) -> dict[Node, Cotangent]:
+    def through(self, loops: tuple[Var, ...], seeds: Sequence[_Seed]) -> dict[Node, Slope]:
         """Reverses the body of the last of these loops. Gives the cotangents that it leaves to the loop around it.
 
         Those are summed first, so that what was computed once is reversed once. But a read is reversed where it is
@@ -161,6 +175,11 @@ class _Sweep:
                 elif isinstance(node, Fold):
                     loop = first_variable(node.variable.extent, loops)
                     folds[loop].append(((*loops, loop), substitute(node.value, {node.variable: loop}), term))
+                elif isinstance(node, Final):
+                    if node.loop not in self.jacobians:
+                        self.jacobians[node.loop] = jacobian(node.loop, self.activity)
+                    for source, slope in self.jacobians[node.loop][node.position].items():
+                        cotangents.add(source, term._replace(value=term.value * slope.value).where(slope.mask))
                 else:
                     assert isinstance(node, Apply)
                     cotangents.pass_on(node, term)
@@ -176,7 +195,7 @@ class _Sweep:
         for node, term in self.through((*loops, loop), seeds).items():
             varying, steady = term.split(lambda condition: loop not in condition.free)
             ever = build.fold("max", loop, varying.mask) if varying.conditions else build.non_negative(loop.extent - 1)
-            cotangents.add(node, Cotangent(build.fold("add", loop, varying.or_zero)).where(steady & ever))
+            cotangents.add(node, Slope(build.fold("add", loop, varying.or_zero)).where(steady & ever))
 
 
 def _is_element(node: Node) -> bool:

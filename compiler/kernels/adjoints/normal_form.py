@@ -2,7 +2,7 @@
 
 - A fold of `max` or `min` becomes a search for the winner, which has no derivative, and the value there.
 - A result whose terms compete, or are multiplied, gets a launch of its own, which reads them from tensors.
-- A nest that still has a sequential loop or a product to differentiate becomes a procedure.
+- A nest becomes a procedure if it has a product to differentiate, or a sequential loop with a large Jacobian.
 - A product, or an extreme, that the iterations of a procedure share makes it run in order. Multiplying the factors
   before and after each one is exact to any order, where dividing the product by it fails at zero.
 """
@@ -17,17 +17,22 @@ from xdsl.ir import SSAValue
 from kcompile.dialects import primitives
 from kcompile.dialects.types import DType
 from kcompile.kernels.adjoints.activity import Activity
+from kcompile.kernels.derivatives import Partials, through_loop
 from kcompile.kernels.memory import revealed
 from kcompile.kernels.programs import bodies
 from kcompile.kernels.programs.bodies import Store
 from kcompile.kernels.programs.reading import read_procedure
 from kcompile.kernels.programs.steps import Launch, Procedure, Repeat, Step, Steps, placeholder
 from kcompile.kernels.programs.writing import write_procedure
+from kcompile.kernels.slopes import Slope
 from kcompile.nests import build
 from kcompile.nests.nest import Nest, Result, Update
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import Carried, Final, Fold, Node, Var, at_line, bounds_in
+from kcompile.nests.scalars import Carried, Final, Fold, Node, Var, While, at_line, bounds_in
 from kcompile.nests.writer import write_nest
+
+# A partial derivative costs less to carry than a variable. A tape is not vectorised, and costs 40 times the loop.
+_MOST_PARTIALS = 96
 
 
 def has_rivals(result: Result) -> bool:
@@ -112,7 +117,9 @@ class NormalForm(Steps):
 
         rewrite = Rewrite(hook=searched)
         results = {key: replace(each, updates=list(map(rewrite.update, each.updates))) for key, each in results.items()}
-        if any(not isinstance(loop, Fold) or loop.combiner == "mul" for loop in loops):
+        whiles = dict.fromkeys(node.loop for node in loops if isinstance(node, Final))
+        has_products = any(isinstance(node, Fold) and node.combiner == "mul" for node in loops)
+        if has_products or not all(_is_narrow(loop, self.activity) for loop in whiles):
             self._as_procedures(results, self.in_order)
         elif results:
             self.add(Launch(Nest(list(results.values())), list(results)))
@@ -131,6 +138,17 @@ class NormalForm(Steps):
             ]
             starts = list(results) if tree is trees[-1] else [placeholder(output.type) for output in results]
             self.add(read_procedure(write_nest(Nest(parts)), starts, in_order))
+
+
+def jacobian(loop: While, activity: Activity) -> list[Partials]:
+    """Of each final value, by each active node that the loop takes from outside or reads."""
+    return through_loop(loop, lambda node: {node: Slope(build.constant(1, node.dtype))} if node in activity else {})
+
+
+def _is_narrow(loop: While, activity: Activity) -> bool:
+    """Whether it depends on few numbers, which are the same in each trip. Its Jacobian then needs no tape."""
+    entries = [node for partials in jacobian(loop, activity) for node in partials]
+    return len(entries) <= _MOST_PARTIALS and all(node.free <= loop.free for node in entries)
 
 
 def _at_the_winner(fold: Fold, term: Node) -> Node:

@@ -18,15 +18,16 @@ from xdsl.ir import SSAValue
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.types import DType, type_of
 from kcompile.kernels.adjoints.activity import Activity
-from kcompile.kernels.adjoints.cotangents import Backward, Cotangent, Cotangents, cotangent_type
+from kcompile.kernels.adjoints.cotangents import Backward, Cotangents, cotangent_type
 from kcompile.kernels.programs import bodies
 from kcompile.kernels.programs.bodies import Load, Loop, Statement, Store, Variable, carrying
 from kcompile.kernels.programs.steps import Procedure, Step, Steps, new_symbol, placeholder
+from kcompile.kernels.slopes import Slope
 from kcompile.kernels.values import computed_as
 from kcompile.nests import build
 from kcompile.nests.nest import Result, Update, tabulate
 from kcompile.nests.rewriting import Rewrite
-from kcompile.nests.scalars import FALSE, Apply, Carried, Node, Read, Var, walk
+from kcompile.nests.scalars import Apply, Carried, Node, Read, Var, walk
 
 
 def _counter() -> Carried:
@@ -159,7 +160,7 @@ class _Reverser:
                         cotangents.pass_on(item, term)
         return found
 
-    def _read(self, read: Read, term: Cotangent) -> Store:
+    def _read(self, read: Read, term: Slope) -> Store:
         backward, loop = self.backward, self.procedure.loop
         if not read.free and loop.extent != 1:
             shares = self._target(backward.filled(backward.type(term.value.dtype, loop.extent)))
@@ -173,10 +174,10 @@ class _Reverser:
         if (shadow := self.shadows.get(store.tensor)) is None:
             return []
         if shadow not in self.starts:
-            cotangents.add(store.value, Cotangent.read(shadow, store.coordinates, store.mask))
+            cotangents.add(store.value, Slope.read(shadow, store.coordinates, store.mask))
             return []
         taken = Load(Carried.new(type_of(shadow).dtype), shadow, store.coordinates, store.mask)
-        cotangents.add(store.value, Cotangent(taken.result).where(store.mask))
+        cotangents.add(store.value, Slope(taken.result).where(store.mask))
         cleared = Store(build.constant(0, taken.result.dtype), shadow, store.coordinates, store.mask)
         return [taken, cleared] if store.combiner == "set" else [taken]
 
@@ -191,31 +192,27 @@ class _Reverser:
             carrying(scope.trips, scope.remaining, scope.remaining + -1),
         ]
 
-        def carry(node: Node, start: Cotangent, value: Node, flag: Node, next: Cotangent) -> None:
+        def carry(node: Node, start: Slope, value: Node, flag: Node, next: Slope) -> None:
             variables.extend([carrying(start.value, value, next.value), carrying(start.mask, flag, next.mask)])
-            outer.add(node, Cotangent(variables[-2].final, (variables[-1].final,)))
+            outer.add(node, Slope(variables[-2].final, (variables[-1].final,)))
 
         for variable in loop.variables:
             if variable.inside in self.activity:
                 value, flag = _cotangent_variables(variable.inside)
-                inner.add(variable.next, Cotangent(value, (scope.running, flag)))
-                carried.append((variable, outer.pop(variable.final) or _nothing(value), value, flag))
+                inner.add(variable.next, Slope(value, (scope.running, flag)))
+                carried.append((variable, outer.pop(variable.final) or Slope.absent(value.dtype), value, flag))
         body = self._reversed(loop.body, inner, [variable.next for variable in loop.variables], set(loop.defined))
         for variable, start, value, flag in carried:
-            carry(variable.start, start, value, flag, inner.pop(variable.inside) or _nothing(value))
+            carry(variable.start, start, value, flag, inner.pop(variable.inside) or Slope.absent(value.dtype))
         for node in list(inner.terms):
             (value, flag), term = _cotangent_variables(node), inner.pop(node)
             assert term is not None
-            carry(node, _nothing(value), value, flag, Cotangent(value + term.or_zero, (flag | term.mask,)))
+            carry(node, Slope.absent(value.dtype), value, flag, Slope(value + term.or_zero, (flag | term.mask,)))
         return [Loop(scope.running, variables, body, loop.is_open)]
 
 
 def _cotangent_variables(node: Node) -> tuple[Carried, Carried]:
     return Carried.new(computed_as(node.dtype)), Carried.new(DType.BOOL)
-
-
-def _nothing(like: Node) -> Cotangent:
-    return Cotangent(build.constant(0, like.dtype), (FALSE,))
 
 
 class _Taper:
