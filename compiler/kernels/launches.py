@@ -164,7 +164,7 @@ class KernelInterpreter(RowInterpreter):
 
     def _independent(self, node: ast.For, steps: Range, loop: Var) -> _Accumulated:
         """Interprets the body once, for all iterations. `effects` are left as those of one iteration."""
-        if not steps.parallel and self.read_after(node):
+        if not steps.parallel and not all(self.path.has(self.local(name)) for name in self.read_after(node)):
             raise _Dependent("what follows the loop needs its last iteration")
         entry, effects, carrier = self.path, self.effects, Carrier()
         updates = self.launch.updates if isinstance(self.launch, Unordered) else []

@@ -206,7 +206,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "long": BY_NAME["int"],
     "double": lambda checker, value: Scalar(build.cast(value.node, DType.F64)),
     "detach": lambda checker, value: _detached(value),
-    "item": lambda checker, value: value,
+    **dict.fromkeys(("item", "clone"), lambda checker, value: value),
 }
 """In Python an element of a tensor is a tensor too, so people call these on it."""
 

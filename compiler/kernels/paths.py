@@ -67,6 +67,10 @@ class Path:
         if isinstance(key, Local):
             self.variables.pop(Unset(key), None)
 
+    def has(self, key: Local) -> bool:
+        """Whether every way here has set the variable."""
+        return self[key] is not NOTHING and self[Unset(key)] is False
+
     def where(self, condition: Node) -> Path:
         return Path(self.active & condition, dict(self.variables))
 

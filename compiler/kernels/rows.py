@@ -141,9 +141,14 @@ class RowInterpreter(TensorInterpreter):
         )
 
     def subscript(self, container: Any, key: Any) -> Any:
+        keys = key if isinstance(key, tuple) else (key,)
+        if isinstance(container, View):
+            leading = tuple(itertools.takewhile(values.is_number, keys))
+            row, rest = self._narrowed(container, leading), keys[len(leading) :]
+            if _is_short(row) and any(item != slice(None) for item in rest):
+                return self.subscript(self.value_of(row), rest)
         if not isinstance(container, Matrix):
             return super().subscript(container, key)
-        keys = key if isinstance(key, tuple) else (key,)
         dim = next((dim for dim, item in enumerate(keys) if isinstance(item, Scalar)), None)
         if dim is None:
             return container.view(_picked(container.elements, keys))

@@ -129,7 +129,7 @@ def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     active = recorder.active()
-    first, second = active.adopt(first), active.adopt(second)
+    first, second = (private.physical(active.adopt(tensor)) for tensor in (first, second))
     if active.alias(first).storage is not active.alias(second).storage:
         return False
     with private.without_torch_function():

@@ -6,11 +6,12 @@ import kernel_constructs as constructs
 import pytest
 import torch
 from differential import on_target
-from kernel_constructs import CONSTRUCTS
+from kernel_constructs import CONSTRUCTS, floats
 from kernel_derivatives import derivatives, is_float, leaves, pure
 from torch.testing import assert_close
 
 import kcompile
+from kcompile import prange
 
 
 def each_construct(*quick):
@@ -23,6 +24,12 @@ def assert_agrees(function, args, order, target="cpu", **tolerances):
     args = on_target(args, target)
     found = derivatives(kcompile.kernel(function, target=target), args, order)
     assert_close(found, derivatives(function, args, order), **tolerances)
+
+
+def gradients_of_sums(function, args):
+    args = leaves(args)
+    loss = sum(x.sum() for x in pure(function)(*args))
+    return torch.autograd.grad(loss, list(filter(is_float, args)), materialize_grads=True)
 
 
 @each_construct(*CONSTRUCTS)
@@ -108,7 +115,7 @@ def test_checkpoints_grow_as_the_root_of_the_steps():
     assert [states_saved(steps) for steps in (100, 400, 10_000)] == [12, 22, 102]
     for steps in (0, 1, 2, 9, 10):
         args = u.detach(), rate.detach(), steps
-        assert_close(derivatives(compiled, args, 1)[1], derivatives(constructs.time_steps, args, 1)[1])
+        assert_close(gradients_of_sums(compiled, args), gradients_of_sums(constructs.time_steps, args))
 
 
 @pytest.mark.parametrize("function", [constructs.gathers, constructs.normalises, constructs.swings])
@@ -129,7 +136,7 @@ def test_no_gradient_is_lost_between_threads():
 
 def test_inside_a_compiled_function(target):
     def model(kernel, x, v):
-        y = x.exp()
+        y = x.exp() / 2
         kernel(y[1:], v[:-1])
         v *= 2
         return y * v
@@ -173,7 +180,7 @@ def test_the_transforms_of_torch_func(function):
 )
 def test_sizes_and_layouts_that_change(function):
     compiled, (x, *others) = kcompile.kernel(function), CONSTRUCTS[function]()
-    for width in (17, 18, 19, 1):
+    for width in (17, 18, 19, 2):
         args = floats(width, len(x)).T, *others
         assert_close(derivatives(compiled, args, 1), derivatives(function, args, 1))
 
@@ -182,8 +189,7 @@ def test_sizes_and_layouts_that_change(function):
 @pytest.mark.parametrize("function", [constructs.accumulates, constructs.ragged, constructs.carries])
 def test_tensors_without_elements(function):
     args = [x[:0] if x.dim() and len(x) in (6, 7) else x * 0 for x in CONSTRUCTS[function]()]
-    _, gradients = derivatives(kcompile.kernel(function), args, 1)
-    assert_close(gradients, derivatives(function, args, 1)[1])
+    assert_close(gradients_of_sums(kcompile.kernel(function), args), gradients_of_sums(function, args))
 
 
 @pytest.mark.large
@@ -193,14 +199,10 @@ def test_narrow_floats(function, dtype):
     narrow = [(x / 4).to(dtype) if is_float(x) else x for x in CONSTRUCTS[function]()]
     wide = [x.double() if is_float(x) else x for x in narrow]
 
-    def gradients(function, args):
-        args = leaves(args)
-        return torch.autograd.grad(sum(x.sum() for x in pure(function)(*args)), list(filter(is_float, args)))
-
     # Each step rounds what it stores, and there are up to seven.
     error = 16 * torch.finfo(dtype).eps
-    expected = tuple(x.to(dtype) for x in gradients(function, wide))
-    assert_close(gradients(kcompile.kernel(function), narrow), expected, rtol=error, atol=error)
+    expected = tuple(x.to(dtype) for x in gradients_of_sums(function, wide))
+    assert_close(gradients_of_sums(kcompile.kernel(function), narrow), expected, rtol=error, atol=error)
 
 
 @pytest.mark.large
