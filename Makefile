@@ -59,6 +59,10 @@ bench: .venv/.bench
 bench-compile: .venv/.bench
 	PYTHONPATH=examples $(BIN)/python -m benchmark.compile_times $(ARGS)
 
+.PHONY: bench-gradients
+bench-gradients: .venv/.bench
+	PYTHONPATH=examples $(BIN)/python -m benchmark.gradients $(ARGS)
+
 # For example: make train-mace ARGS="--steps 20 --width 32"
 .PHONY: train-mace
 train-mace: $(READY)

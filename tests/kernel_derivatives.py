@@ -1,6 +1,7 @@
 """Derivatives of a function that may write to its arguments, for comparing a kernel with its plain Python."""
 
 import torch
+from device_slips import mark
 
 
 def is_float(value):
@@ -12,7 +13,7 @@ def pure(function):
 
     def run(*args):
         copies = [arg.clone() if torch.is_tensor(arg) else arg for arg in args]
-        result = function(*copies)
+        result = function(*(copies if torch.compiler.is_compiling() else mark(copies)))
         return tuple(filter(is_float, (*(result if isinstance(result, tuple) else [result]), *copies)))
 
     return run

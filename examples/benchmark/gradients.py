@@ -4,6 +4,8 @@ Results and gradients are first compared with Warp's. Each time is the least of 
 """
 
 import argparse
+import functools
+import math
 import sys
 import time
 
@@ -11,7 +13,7 @@ import simulations
 import torch
 import warp
 
-from benchmark import warp_peers
+from benchmark import memory, warp_peers
 
 # Both sum float32 in orders of their own, through up to 1,000 steps. This is the error allowed, relative to the norm.
 _TOLERANCE = 5e-3
@@ -21,9 +23,9 @@ def _leaf(value):
     return torch.as_tensor(value).requires_grad_()
 
 
-def _elastic_body():
+def _elastic_body(steps=1000):
     start, speed = simulations.falling_block(80)
-    return simulations.elastic_body, warp_peers.ElasticBody, (start, _leaf(speed), _leaf(60.0), 1000)
+    return simulations.elastic_body, warp_peers.ElasticBody, (start, _leaf(speed), _leaf(60.0), steps)
 
 
 def _lennard_jones():
@@ -90,6 +92,14 @@ def rows(name, times):
         yield f"| {name} | {label} | {forward * 1e3:.1f} | {backward * 1e3:.1f} | {ratios} |"
 
 
+def peak_megabytes(steps):
+    """What the elastic body's two passes add to the process."""
+    kernel, _, args = _elastic_body(steps)
+    run = functools.partial(timed, _Ours(kernel, args), torch.ones_like(args[0]))
+    run()
+    return (memory.peak_bytes(run, "cpu") or math.nan) / 1e6
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmark.gradients", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -106,6 +116,9 @@ def main():
             return f"{name}: kcompile and Warp differ by {error:.1e}"
         table += rows(name, race(ours, theirs, cotangent, threads, options.rounds))
     print(*table, sep="\n")
+    if "elastic_body" in options.only:
+        peaks = (f"{peak_megabytes(steps):.0f} MB for {steps:,} steps" for steps in (250, 1000, 4000))
+        print(f"\nThe elastic body needs {', '.join(peaks)}.")
     return 0
 
 

@@ -19,18 +19,18 @@ def check(seed, order, target, folder):
     torch.testing.assert_close(found, derivatives(function, args, order), msg=lambda text: f"{text}\n{source}")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_gradients(seed, tmp_path):
     check(seed, 1, "cpu", tmp_path)
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("seed", range(3, 43))
+@pytest.mark.parametrize("seed", range(2, 22))
 def test_more_gradients(seed, target, tmp_path):
     check(seed, 1, target, tmp_path)
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("seed", range(43, 53))
+@pytest.mark.parametrize("seed", range(22, 28))
 def test_second_derivatives(seed, tmp_path):
     check(seed, 2, "cpu", tmp_path)

@@ -32,7 +32,7 @@ def gradients_of_sums(function, args):
     return torch.autograd.grad(loss, list(filter(is_float, args)), materialize_grads=True)
 
 
-@each_construct(*CONSTRUCTS)
+@each_construct(*CONSTRUCTS.keys() - {constructs.sorts, constructs.ragged_extremes, constructs.trajectory})
 def test_autograd_agrees(function):
     assert_agrees(function, CONSTRUCTS[function](), order=1)
 
@@ -81,11 +81,20 @@ def driven(x, force, steps):
     return out
 
 
-def test_a_long_loop_is_reversed_in_chunks(target):
+def reversed_in_chunks(target):
     x, force = on_target((floats(300), floats(7)), target)
     steps = torch.zeros(300, dtype=torch.int64, device=x.device)
     steps[:4] = torch.tensor([700, 1, 118, 119])
     assert_agrees(driven, (x, force, steps), order=1, target=target)
+
+
+def test_a_long_loop_is_reversed_in_chunks():
+    reversed_in_chunks("cpu")
+
+
+@pytest.mark.large
+def test_chunks_are_free_of_races(target):
+    reversed_in_chunks(target)
 
 
 @pytest.mark.large

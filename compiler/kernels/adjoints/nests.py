@@ -121,7 +121,7 @@ def _elect(backward: Backward, output: SSAValue, result: Result, given: SSAValue
 
 def _sum(tensor: SSAValue, terms: dict[_Place, list[Slope]], start: SSAValue | None) -> Result:
     """Where each element has one term and there is nothing to add to, the terms are simply stored."""
-    type, totals = cotangent_type(tensor), {place: total(each) for place, each in terms.items()}
+    type, totals = cotangent_type(tensor), {place: total(terms[place]) for place in _by_rows(terms)}
     loops, _ = next(iter(totals))
     row = type.shape[len(loops) :]
     if start is None and tuple(loop.extent for loop in loops) == type.shape[: len(loops)]:
@@ -129,6 +129,18 @@ def _sum(tensor: SSAValue, terms: dict[_Place, list[Slope]], start: SSAValue | N
             if totals.keys() == {(loops, (*loops, *at)) for at in itertools.product(*map(range, row))}:
                 return Result(type, [Update(*place, each.or_zero) for place, each in totals.items()])
     return Result(type, [_addition(*place, each) for place, each in totals.items()], "add", start or 0.0)
+
+
+def _by_rows(places: Iterable[_Place]) -> list[_Place]:
+    """The elements of a row together and in order, so that a scatter finds its address once."""
+    rows: dict[object, list[_Place]] = defaultdict(list)
+    for loops, at in places:
+        rows[loops, tuple(None if isinstance(each, int) else each for each in at)].append((loops, at))
+    return [place for row in rows.values() for place in sorted(row, key=lambda place: _constants(place[1]))]
+
+
+def _constants(coordinates: Sequence[Size]) -> list[int]:
+    return [at for at in coordinates if isinstance(at, int)]
 
 
 def _addition(loops: tuple[Var, ...], coordinates: tuple[Size, ...], term: Slope) -> Update:
