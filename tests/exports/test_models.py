@@ -35,8 +35,10 @@ def test_small_models(loaded, name):
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", [*SMALL, *OTHERS])
-def test_whole_models(loaded, name):
+def test_whole_models(loaded, name, build, tmp_path):
     check(loaded, name, (1.0, 0.5, 1.25))
+    (source := tmp_path / "main.c").write_text('#include "model.h"\nint main(void) { model_release(); }\n')
+    build(source, [tmp_path / "export0"], "-nodefaultlibs", "-lc")
 
 
 @pytest.mark.large
