@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,7 +43,11 @@ from kcompile.trees import mapped
 
 _NEEDS_PYTHON = {
     Why.VALUE: "Python needs a number here that comes from a tensor's data",
-    Why.TEST: "the arms of this test on data differ in more than their tensors",
+    Why.TEST: "the arms of this test on data cannot be merged",
+}
+_ADVICE = {
+    Why.VALUE: "Keep it in a tensor, and index with it or use torch.where.",
+    Why.TEST: "Let each variable have one type on both arms, and each tensor one dtype and number of dimensions.",
 }
 
 
@@ -80,8 +85,9 @@ def exported(
     kind = inspect.Parameter.POSITIONAL_ONLY
     vars(flat)["__signature__"] = inspect.Signature([inspect.Parameter(x, kind) for x in names if x.isidentifier()])
     given = tuple(values[key] for key in names), {key: values[key] for key in kwargs}
+    target = Target(Options("cpu"), has_library=False)
     with LOCK, progress.compilation(name_of(function), "an export"):
-        captured = capture(Request(name_of(function), flat, *given, history, Target(Options("cpu")), is_rehearsal=True))
+        captured = capture(Request(name_of(function), flat, *given, history, target, is_rehearsal=True))
         _check_whole(captured, arguments)
         with private.without_modes(), pipeline.compiling():
             return _Lowering(captured, arguments, backend).run(name)
@@ -98,13 +104,13 @@ def _check_whole(captured: Captured, arguments: Arguments) -> None:
     if captured.site is not None:
         region = captured.site.region
         what = _NEEDS_PYTHON.get(region.why) or f"{region.name} runs in eager"
-        raise _refusal(what, region.line, *filter(None, [region.reason]))
+        raise _refusal(what, region.line, *filter(None, [region.reason, _ADVICE.get(region.why)]))
     advice = "An export keeps no state. Call `.eval()` on a module, or make the state an argument and a result."
     for item in captured.inputs.lifted:
         if item.real is not None and not item.real.is_cpu:
             raise DeviceError(message(f"{item.place.path} is on {item.real.device}, and an export runs on the CPU"))
         if item.spec is None and (item in captured.results.written or item in captured.results.copied):
-            raise _refusal(f"the function writes to {item.place.path}", None, advice)
+            raise _refusal(f"the function writes to {_as_self(item.place.path)}", None, advice)
         if item in captured.results.copied:
             what = f"the function overwrites {item.place.path} with values that need a gradient"
             raise _refusal(what, None, "Export it under `torch.no_grad()`, or return the new values.")
@@ -113,9 +119,16 @@ def _check_whole(captured: Captured, arguments: Arguments) -> None:
         if isinstance(shadow, Shadow) and id(shadow.object) not in own:
             for key in shadow.stores.keys() & shadow.reads.keys():
                 if _is_carried(shadow.reads[key], shadow.stores[key]):
-                    raise _refusal(f"the function reads {shadow.path_of(key)} and then changes it", None, advice)
+                    raise _refusal(
+                        f"the function reads {_as_self(shadow.path_of(key))} and then changes it", None, advice
+                    )
     if captured.stage is None:
         raise _refusal("the function returns no tensor and writes to none")
+
+
+def _as_self(path: str) -> str:
+    """The trace finds a module through the variable of `flattened`."""
+    return re.sub(r"^function(\.__self__)?\b", "self", path)
 
 
 def _is_carried(before: Any, after: Any) -> bool:
@@ -237,7 +250,7 @@ def _executable(captured: Captured, backend: ExportBackend) -> Executable:
     kept = [outputs.index(id(tensor)) for tensor in captured.returned[1]]
     finals = whole.graph.outputs[len(whole.results) :]
     graph = Graph(whole.graph.inputs, [*(whole.graph.outputs[k] for k in kept), *finals], whole.graph.effects)
-    placement = replace(whole.placement, backend=backend, has_library=False)
+    placement = replace(whole.placement, backend=backend)
     return replace(whole, graph=graph, results=[whole.results[k] for k in kept], placement=placement)
 
 

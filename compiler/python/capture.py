@@ -125,7 +125,8 @@ class _Attempt:
         world.lift, world.on_spec, world.key = self.inputs.lift_if_possible, self.inputs.from_spec, outside.key
         recorder.lift, recorder.retakes_views = self.inputs.lift, plan.retakes_views
         recorder.module = self.tracer.module
-        recorder.is_strict, self.session.is_resumed = self.options.strict, request.function is resume
+        recorder.is_strict = self.options.strict or not request.target.has_library
+        self.session.is_resumed = request.function is resume
         world.guards.constant(recorder.kept)
 
     def count(self) -> str:

@@ -91,7 +91,7 @@ class CallImporter:
         return mapped(laid_out, arguments)
 
     def _decomposed(self, node: Node, operands: Sequence[Any]) -> Sequence[Any] | None:
-        decomposition = decompositions.decomposition(node.target)
+        decomposition = decompositions.decomposition(node.target, self.emitter.placement.has_library)
         is_computable = all(DTYPES[value.meta.dtype].is_computable for value in (*node.operands, *node.values))
         if decomposition is None or node.target in self._decomposing or not is_computable:
             return None

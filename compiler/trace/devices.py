@@ -45,6 +45,7 @@ class Target:
 
     options: Options
     cpu_stands_in: bool = False  # CPU arguments are traced as if they were on the target
+    has_library: bool = True  # an export has none
 
     def _backend(self, name: str) -> Any:
         return backend.find(name, arch=self.options.arch, checks=self.options.checks)
@@ -61,7 +62,7 @@ class Target:
         chosen = self._backend(name)
         default = torch.device("cpu" if chosen.device_type == "cpu" else f"{chosen.device_type}:0")
         device = next((device for device in present if device.type == chosen.device_type), default)
-        return Placement(chosen, device, self.options.strict)
+        return Placement(chosen, device, self.options.strict, self.has_library)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Placement:
     backend: Any
     device: torch.device  # as the IR names it
     strict: bool
-    has_library: bool = True  # an export has none
+    has_library: bool = True
 
     def name(self, device: torch.device) -> str:
         """What the IR calls a traced device."""

@@ -152,6 +152,23 @@ def test_other_products_and_convolutions(loaded):
     assert_close(exported(*args), products(*args), rtol=0, atol=0)
 
 
+@pytest.mark.large
+def test_attention_with_its_gradient_and_other_layers(loaded):
+    lstm = torch.nn.LSTM(8, 5)
+
+    def attend(query, pairs, mask):
+        query, pairs = query.detach().requires_grad_(), pairs.detach().requires_grad_()
+        causal = F.scaled_dot_product_attention(query, *pairs, is_causal=True, enable_gqa=True)
+        masked = F.scaled_dot_product_attention(query, *pairs, attn_mask=mask, scale=0.3, enable_gqa=True)
+        gradients = torch.autograd.grad((causal * masked).sum(), (query, pairs))
+        return causal, masked, gradients, torch.cdist(query[0, 0], pairs[0, 0, 0]), lstm(query[0].float())
+
+    exported = loaded(attend, spec("f64[2,4,L,8]"), spec("f64[2,2,2,S,8]"), spec("bool[L,S]"))
+    args = torch.randn(2, 4, 30, 8).double(), torch.randn(2, 2, 2, 7, 8).double(), torch.rand(30, 7) < 0.2
+    assert not args[2].any(1).all()
+    assert_close(exported(*args), attend(*args))
+
+
 def test_sorts(loaded):
     def sorts(x, keys):
         return (
@@ -211,7 +228,8 @@ class Counter(torch.nn.Module):
         (lambda x: x * len(str(len(x))), r"the size N is not free.*\n  test_programs.py:\d+  \(lambda"),
         (lambda x: (x + 1, {x.dtype}), r"result\[1\] is a set"),
         (torch.nn.BatchNorm1d(3), r"the function writes to .*\n.*\.eval\(\)"),
-        (Counter(), r"reads .*steps and then changes it"),
+        (lambda x: x[0] if x.sum() > 0 else x, r"cannot be merged.*\n  test_programs.py:\d+  \(lambda"),
+        (Counter(), r"reads self.steps and then changes it"),
     ],
 )
 def test_what_cannot_be_exported(function, text, tmp_path):

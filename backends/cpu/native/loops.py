@@ -126,11 +126,7 @@ def runner(
     counters = [position for position in integers if position < carried]
 
     def run(*given: Any) -> Sequence[Any]:
-        if (
-            not given[0]
-            or torch.autograd.profiler._is_profiler_enabled
-            or any(abs(given[k]) >= _LIMIT for k in integers)
-        ):
+        if not given[0] or any(abs(given[k]) >= _LIMIT for k in integers):
             return given[:carried]
         record, state, steps = record_type(), state_type(), 1
         record[workspace.THREADS] = torch.get_num_threads()
