@@ -145,11 +145,10 @@ class _Contents:
     def restore(self, is_thorough: bool) -> None:
         tensor = self.tensor
         if self.is_leaf:
-            if not tensor.is_leaf and tensor._base is None:
+            if not tensor.is_leaf and (base := tensor._base) is not None:  # torch cannot detach a view in place
+                private.swap_tensors(tensor, base.detach_().as_strided(*self.geometry))
+            elif not tensor.is_leaf:
                 tensor.detach_()
-            elif not tensor.is_leaf:  # torch cannot detach a view in place, so it becomes a new one
-                tensor._base.detach_()
-                private.swap_tensors(tensor, tensor._base.as_strided(*self.geometry))
             if tensor.requires_grad != self.requires_grad:
                 tensor.requires_grad_(self.requires_grad)
             if tensor.grad is not self.gradient:
@@ -165,8 +164,8 @@ class _Contents:
                     self._memory().copy_(self.copy)
             elif is_bumped:
                 tensor.copy_(self.copy)
-        if is_bumped:
-            private.set_versions([tensor], [self.version])
+        if is_bumped and self.version is not None:
+            private.set_versions((tensor,), (self.version,))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
