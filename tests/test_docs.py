@@ -23,7 +23,8 @@ def named(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=named)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text("\n".join(EXAMPLE.findall(page.read_text())))
     runpy.run_path(str(script), {"torch": torch, "kcompile": kcompile})

@@ -17,13 +17,15 @@ from kcompile.compare import replicate
 from kcompile.errors import Line
 from kcompile.profiling.graphs import made_since, results_in
 from kcompile.profiling.results import Profile, Row
+from kcompile.profiling.rooflines import Peaks
 from kcompile.profiling.snapshots import Snapshot
 from kcompile.profiling.stopwatch import Key, Stopwatch, waiter
 from kcompile.python import modes
 from kcompile.trace import private
+from kcompile.trace.user_code import is_installed
 from kcompile.trees import leaves, mapped
 
-_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.0, 3, 200
+_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 200
 
 
 def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
@@ -50,7 +52,8 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
                 watches.append(call.watched(ours))
         finally:
             call.snapshot.restore()
-    rows = [_row(key, counted, watches) for key in counted.seconds]
+    peaks = Peaks()
+    rows = [_row(key, counted, watches, peaks) for key in counted.seconds]
     on_gpu = [work.device for found in counted.work.values() for work in found if work.device.type != "cpu"]
     threads = torch.get_num_threads()
     machine = str(on_gpu[0]) if on_gpu else f"{threads} thread{'s' * (threads != 1)}"
@@ -153,11 +156,13 @@ def _without_history(argument: Any) -> Any:
     return mapped(copied, argument) if is_plain and any(map(has_history, leaves(argument))) else argument
 
 
-def _row(key: Key, counted: Stopwatch, watches: Sequence[Stopwatch]) -> Row:
+def _row(key: Key, counted: Stopwatch, watches: Sequence[Stopwatch], peaks: Peaks) -> Row:
     probe, work = counted.probes[key[0]], counted.work.get(key, [])
     seconds = statistics.median(watch.seconds.get(key, 0.0) for watch in watches)
     shares: Sequence[float | None] = (None, None)
     if probe.kind in ("kernel", "library") and seconds:
-        shares = [sum(times) / seconds for times in zip(*(item.seconds_at_peak() for item in work), strict=True)]
-    lines = [Line(*line) for line in probe.lines]
+        shares = [sum(times) / seconds for times in zip(*map(peaks.seconds, work), strict=True)]
+    lines = sorted(
+        (Line(*line) for line in probe.lines), key=lambda line: (line.file[0] == "<", is_installed(line.file))
+    )
     return Row(probe.kind, probe.name, seconds, key[1], len(work) or 1, lines, list(probe.modules), *shares)

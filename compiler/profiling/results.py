@@ -12,7 +12,7 @@ from kcompile.timing import duration
 KINDS = {"kernel": "kernels", "library": "library calls", "eager": "eager regions", "host": "the host"}
 _BRIEF = 10e-6  # A step this short is mostly the cost of starting it.
 _FAR = 0.15  # A step that reaches less than this share of both peaks is held up by something else.
-_PRINTED_ROWS, _PRINTED_WIDTH = 15, 44
+_PRINTED_ROWS, _PRINTED_WIDTH = 12, 48
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,13 @@ class Profile:
         groups = {words: [row for row in self.rows if row.kind == kind] for kind, words in KINDS.items()}
         shares = ", ".join(f"{self.share(group):.0%} in {words}" for words, group in groups.items() if group)
         shown, rest = self.rows[:rows], self.rows[len(self.rows[:rows]) :]
-        cells = [["time", "share", "pass", "kind", "name", "limit", "lines", "modules"], *map(self._cells, shown)]
+        cells = [["time", "share", "pass", "kind", "name", "limit"], *map(self._cells, shown)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        columns = [(at, ">" if at < 2 else "<") for at in range(len(widths)) if any(row[at] for row in cells[1:])]
-        lines = ["  ".join(f"{row[at]:{side}{widths[at]}}" for at, side in columns).rstrip() for row in cells]
+        layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(">><<<<", widths, strict=True))
+        lines, indent = [layout.format(*cells[0]).rstrip()], " " * (widths[0] + widths[1] + 6)
+        for row, its_cells in zip(shown, cells[1:], strict=True):
+            lines.append(layout.format(*its_cells).rstrip())
+            lines += [indent + _where(row)] if row.lines else []
         if rest:
             total = duration(sum(row.seconds for row in rest))
             lines.append(
@@ -84,12 +87,14 @@ class Profile:
             row.kind,
             _clipped(row.name) + (f" x{row.calls}" if row.calls != 1 else ""),
             (row.limit or "") + ("" if reached is None else f" {reached:.0%}"),
-            _clipped(brief(row.lines)),
-            _clipped(", ".join(row.modules)),
         ]
 
     def __repr__(self) -> str:
         return self.table(_PRINTED_ROWS)
+
+
+def _where(row: Row) -> str:
+    return _clipped(brief(row.lines)) + (f"  in {_clipped(', '.join(row.modules))}" if row.modules else "")
 
 
 def _clipped(text: str) -> str:

@@ -27,11 +27,17 @@ class Work(NamedTuple):
     device: torch.device = torch.device("cpu")
     is_double: bool = False
 
-    def seconds_at_peak(self) -> tuple[float, float]:
+
+class Peaks:
+    """Each profile measures its own, since they change with the number of threads and with the machine's other work."""
+
+    def __init__(self) -> None:
+        self._bandwidth, self._speed = functools.cache(_bandwidth), functools.cache(_speed)
+
+    def seconds(self, work: Work) -> tuple[float, float]:
         """Of moving the bytes, and of doing the arithmetic."""
-        threads = torch.get_num_threads()
-        memory = self.bytes and self.bytes / _bandwidth(self.device, threads)
-        return memory, self.operations and self.operations / _speed(self.device, threads, self.is_double)
+        memory = work.bytes and work.bytes / self._bandwidth(work.device)
+        return memory, work.operations and work.operations / self._speed(work.device, work.is_double)
 
 
 def work_of(probe: Probe, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Work:
@@ -69,15 +75,13 @@ def _multiply_adds(callee: str, args: Sequence[Any], kwargs: dict[str, Any], res
     return formula(*args, **kwargs, out_val=result) // 2 if formula and is_dense else 0
 
 
-@functools.cache
-def _bandwidth(device: torch.device, threads: int) -> float:
+def _bandwidth(device: torch.device) -> float:
     """Bytes a second, read and written, of a large copy."""
     source, copy = torch.ones(2, _COPIED_BYTES[device.type] // 4, dtype=torch.float32, device=device)
     return 2 * source.nbytes / min(timing.seconds(lambda: copy.copy_(source), 1, device.type) for _ in range(_TRIALS))
 
 
-@functools.cache
-def _speed(device: torch.device, threads: int, is_double: bool) -> float:
+def _speed(device: torch.device, is_double: bool) -> float:
     """Multiply-adds a second, of a large `torch.mm`."""
     size, dtype = _MATRIX_SIZE[device.type], torch.float64 if is_double else torch.float32
     left, right, out = torch.ones(3, size, size, dtype=dtype, device=device)

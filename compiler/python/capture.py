@@ -26,6 +26,7 @@ from kcompile.python.guards import Origin, Place, tuple_of
 from kcompile.python.history import History
 from kcompile.python.inputs import Inputs
 from kcompile.python.layout import cleanups, handlers
+from kcompile.python.module_paths import ModulePaths
 from kcompile.python.results import Results
 from kcompile.python.sequences import Cursor
 from kcompile.python.session import UNTRACEABLE, Escape, Interrupt, Region, Session, Stop, Why, session
@@ -57,6 +58,7 @@ class Request:
     varying: dict[int, Any] = field(default_factory=dict)  # by id, what an earlier segment knows to change
     path: tuple[bool, ...] = ()  # how the tests that it would stop at come out, where there is no data to run on
     is_rehearsal: bool = False  # nothing is printed or logged
+    modules: dict[int, str] = field(default_factory=dict)  # by id, the paths that an earlier segment has found
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ class _Attempt:
         self.tracer = Tracer(self.session, plan.stop)
         world.lift, world.on_spec, world.key = self.inputs.lift_if_possible, self.inputs.from_spec, outside.key
         recorder.lift, recorder.retakes_views = self.inputs.lift, plan.retakes_views
-        recorder.module = self.tracer.module
+        self.modules = ModulePaths(self.tracer.frames, world, request.modules)
+        recorder.module = self.modules.current
         recorder.is_strict = self.options.strict or not request.target.has_library
         self.session.is_resumed = request.function is resume
         world.guards.constant(recorder.kept)
@@ -280,7 +283,8 @@ class _Attempt:
             region.why,
         )
         may_catch = any(not item.is_doomed for frame in stop.frames for item in handlers(frame.instruction))
-        site, constant = Site(region, key, may_catch, tuple(results.varying.values())), self.world.guards.constant
+        site = Site(region, key, may_catch, tuple(results.varying.values()), self.modules.paths)
+        constant = self.world.guards.constant
         return site, f"{constant(Pending)}({constant(site)}, {', '.join(parts)}, {tuple_of(results.varying)})"
 
     def _stage(self, results: Results) -> tuple[Stage | None, list[Any]]:

@@ -8,7 +8,7 @@ gradients pass through a region as they do in eager.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kcompile.python import protocols
@@ -27,6 +27,7 @@ class Site:
     key: tuple[Any, ...]  # the positions of its frames
     may_catch: bool  # whether a handler might go on from an error of the region
     varying: tuple[Any, ...]  # for each of `Pending.values`: its dimensions that change, or True for a number
+    modules: dict[int, str] = field(compare=False)  # see `ModulePaths`
 
 
 @dataclass(frozen=True)

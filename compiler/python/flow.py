@@ -14,11 +14,10 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from types import CellType, MethodType
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
 
 from kcompile import limits
 from kcompile.errors import CompileError, Line
@@ -30,7 +29,7 @@ from kcompile.python.loops import NotWorthRolling, Roll
 from kcompile.python.paths import AT, STACK, waiting
 from kcompile.python.sequences import Cursor, Steps
 from kcompile.python.session import UNTRACEABLE, Escape, Interrupt, Region, Session, Stop, Why
-from kcompile.python.state import CannotUndo, field_of
+from kcompile.python.state import CannotUndo
 from kcompile.trace import private
 from kcompile.trace.intercept import check_interrupt
 from kcompile.trace.symbols import SYMBOLIC, is_unbacked
@@ -83,15 +82,6 @@ class Tracer(Machine):
 
     def line(self) -> Line | None:
         return next((f.line for f in reversed(self.frames) if author_of(f.layout.file) is Author.USER), None)
-
-    def module(self) -> str:
-        """The path of the innermost `nn.Module` that is running, such as `layers.0.norm`."""
-        for frame in reversed(self.frames):
-            owner = frame.locals.get("self")
-            owner = field_of(owner, vars(CellType)["cell_contents"]) if type(owner) is CellType else owner
-            if issubclass(type(owner), Module) and (shadow := self.session.world.shadows.get(id(owner))):
-                return f"{shadow.place.path}.".removeprefix("self.").removesuffix(".")
-        return ""
 
     # ---- calls
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -169,6 +170,7 @@ class _Segment:
             self.history.note_miss_on_sizes()
         varying = dict(zip(map(id, pending.values), pending.site.varying, strict=True)) if pending else {}
         request = Request(record.name, self.function, args, kwargs, self.history, Target(options), varying)
+        request = replace(request, modules=pending.site.modules) if pending else request
         reason = self._located(miss) if miss else "an op failed inside a `try`" if self._guards else "the first call"
         with progress.compilation(record.title, f"{reason}, after {pending.site.region.name}" if pending else reason):
             try:

@@ -73,8 +73,9 @@ class Compilation:
         if stage not in self.backend.stages:
             known = ", ".join((*self._stages, *self.backend.stages))
             raise CompileError(f"target {self.backend.name!r} has no stage {stage!r}; its stages are {known}")
-        codes = [code for device, (_, code) in self._code.items() if self._backend_of(device) is self.backend]
-        return "".join(code.text(stage) for code in codes or [self.backend.generate([])])
+        with progress.stage("generating code"):
+            codes = [code for device, (_, code) in self._code.items() if self._backend_of(device) is self.backend]
+            return "".join(code.text(stage) for code in codes or [self.backend.generate([])])
 
     @property
     def host_function(self) -> host.FuncOp:

@@ -21,6 +21,8 @@ from kcompile.runtime import probes
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
     monkeypatch.setattr(measuring, "_SECONDS", 0)
+    monkeypatch.setitem(rooflines._COPIED_BYTES, "cpu", 1 << 20)
+    monkeypatch.setitem(rooflines._MATRIX_SIZE, "cpu", 64)
 
 
 def lines_of(rows):
@@ -85,6 +87,17 @@ def test_layers_that_share_a_line_are_told_apart_by_module(is_cached, monkeypatc
         assert found >= {"layers.0.1", "layers.1.1"}
 
 
+def test_modules_keep_their_names_after_an_eager_region():
+    class Block(nn.Module):
+        scale = 2
+
+        def forward(self, x):
+            return squashed(x).exp() * self.scale
+
+    profile = kcompile.profile(nn.Sequential(nn.Sequential(Block(), nn.ReLU())), torch.randn(9))
+    assert [row.modules for kind in ("eager", "kernel") for row in of_kind(profile, kind)] == [["0.0"], ["0.0", "0.1"]]
+
+
 def work_in(function, *args):
     compiled, watch = kcompile.compile(function, dynamic=True), Stopwatch(lambda: None, counts_work=True)
     compiled(*(item.repeat(2, *[1] * (item.dim() - 1)) if len(item) > 500 else item for item in args))
@@ -125,7 +138,7 @@ def test_work_is_counted_in_tiles_and_over_sorted_edges():
 def test_the_limit_is_the_peak_that_a_step_comes_nearest(seconds, shares, limit):
     row = Row("kernel", "a\x1b[2J", seconds, bandwidth=shares[0], arithmetic=shares[1])
     text = str(Profile("f", [row] * 20, 1.0, None, "1 thread"))
-    assert row.limit == limit and limit in text and "5 more rows" in text and "\x1b" not in text
+    assert row.limit == limit and limit in text and "8 more rows" in text and "\x1b" not in text
 
 
 def test_shares_are_work_over_time_at_the_peaks(monkeypatch):
