@@ -3,7 +3,8 @@
 Expects a functional program. Leaves each kernel in a `host.launch` that writes into buffers, and no `host.write`.
 A result takes over the memory of its start, of the argument that it ends up in, or of an operand, if nothing reads
 that memory later and the kernel reads it only where the same iteration stores. Otherwise it is allocated, and a start
-is copied. A block *owns* the buffers that it made; only those can be taken over, returned or yielded as they are.
+is copied. A block *owns* the buffers that it made or was lent; only those can be taken over, returned or yielded as
+they are.
 """
 
 from __future__ import annotations
@@ -95,15 +96,22 @@ class _Function:
 
     def __init__(self, stem: str) -> None:
         self.stem, self.serials = stem, itertools.count()
-        # A block asks only about its own values, which are as they were until it is planned.
         self.before, self.after = Captures(), Captures()
+        self.buffers: dict[SSAValue, SSAValue] = {}
+        """Of the results that have been given one."""
+
+    def used_by(self, op: Operation) -> list[SSAValue]:
+        """For an op that is yet to be planned."""
+        return [self.buffers.get(value, value) for value in self.before[op]]
 
 
 class _Planner:
-    def __init__(self, block: Block, function: _Function, owned: Sequence[SSAValue]) -> None:
+    def __init__(
+        self, block: Block, function: _Function, owned: Sequence[SSAValue], lent: Sequence[SSAValue] = ()
+    ) -> None:
         self.block = block
         self.function = function
-        self.owned = set(_tensors(owned))
+        self.owned, self.lent = {*_tensors(owned), *lent}, set(lent)
         self.ops = list(block.ops)
         self.position = 0
         self.bases: dict[SSAValue, list[SSAValue]] = {}
@@ -140,7 +148,7 @@ class _Planner:
 
     def find_lifetimes(self) -> None:
         for position, op in enumerate(self.ops):
-            used = _tensors([op.value] if isinstance(op, host.WriteOp) else self.function.before[op])
+            used = _tensors([op.value] if isinstance(op, host.WriteOp) else self.function.used_by(op))
             for tensor in used:
                 self.last_use[tensor] = position
                 for base in self.bases.get(tensor, ()):
@@ -185,6 +193,7 @@ class _Planner:
             self.last_view[buffer] = self.last_view.get(result, -1)
             for bases in map(self.bases.__getitem__, self.views.get(result, ())):
                 bases[:] = [buffer if base is result else base for base in bases]
+            self.function.buffers[result] = buffer
             result.replace_all_uses_with(buffer)
             if result.type != buffer.type:
                 Rewriter.replace_value_with_new_type(result, buffer.type)
@@ -248,8 +257,10 @@ class _Planner:
                     free = start in self.owned and self.is_dead(start) and start not in inside
                     if not free or start in op.operands[:position] or not type_of(start).lies_like(type):
                         op.operands[position] = self.copy(start, type, op)
+        # Only one arm of a branch runs, and only once, so it can take over what nothing needs afterwards.
+        dying = [tensor for tensor in self.function.used_by(op) if tensor in self.owned and self.is_dead(tensor)]
         for region in op.regions:
-            _Planner(region.block, self.function, region.block.args).plan()
+            _Planner(region.block, self.function, region.block.args, dying * isinstance(op, host.IfOp)).plan()
         self.owned.update(_tensors(op.results))
 
     def hand_over(self, terminator: Operation, before: Operation) -> None:
@@ -288,7 +299,7 @@ class _Planner:
         last: dict[SSAValue, Operation] = {}
         for op in self.block.ops:
             for tensor in _tensors([*op.results, *self.function.after[op]]):
-                if tensor in last or tensor.owner is op or tensor in self.owned:
+                if (tensor in last or tensor.owner is op or tensor in self.owned) and tensor not in self.lent:
                     last[tensor] = op
         dead: dict[Operation, list[SSAValue]] = {}
         for tensor, op in last.items():

@@ -15,6 +15,7 @@ from xdsl.passes import ModulePass
 from kcompile.backend import Backend
 from kcompile.dialects import contraction, host, loops, procedures, scatter, schedule, sizes, tensor, tiles
 from kcompile.nests import drafts
+from kcompile.passes.accumulate_in_place import AccumulateInPlace
 from kcompile.passes.buffers import AllocateBuffers
 from kcompile.passes.fusion import Fuse
 from kcompile.passes.inline_views import InlineViews
@@ -33,6 +34,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     PredicateMasks,
     LowerToLoops,
     ProveBounds,
+    AccumulateInPlace,
     InlineViews,
     UnifySizes,
     Fuse,
@@ -56,6 +58,7 @@ def stages(device: str, used: Sequence[Backend]) -> dict[str, list[ModulePass]]:
             PredicateMasks(),
             LowerToLoops(drafts=True),
             ProveBounds(),
+            AccumulateInPlace(),
             InlineViews(),
             UnifySizes(),
             *(step for backend in used for step in backend.before_fusion()),

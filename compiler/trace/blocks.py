@@ -6,6 +6,7 @@ compute: `no_grad`, custom Functions and torch's formulas all hold. The derivati
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -71,6 +72,12 @@ class Block:
         """For each parameter: whether a run's gradient gets there from the results at these positions."""
         with active().inside(self.scope):
             return tape.reached([tape.port_of(self.results[position]) for position in sorted(given)], self.ports)
+
+    def unchecked(self) -> Block:
+        """For a second run on the same operands, which then computes only what its caller reads."""
+        twin = copy.copy(self)
+        twin.graph = Graph(self.graph.inputs, self.graph.outputs, assumptions(self.scope))
+        return twin
 
     def giving(self, results: Sequence[Any]) -> Block:
         """The same trace, with other results."""
@@ -188,8 +195,8 @@ def replay(block: Block, operands: Sequence[Any]) -> list[Any]:
                 results = _replay_batched(node, args, kwargs)
             else:
                 metas = [getattr(result, "meta", result) for result in node.results]
-                copy, results = recorder.emit_traced(node.target, args, kwargs, metas, node.binds)
-                recorder.scope.effects += [copy] if node.order in effects else []
+                twin, results = recorder.emit_traced(node.target, args, kwargs, metas, node.binds)
+                recorder.scope.effects += [twin] if node.order in effects else []
         tensors.update((old, new) for old, new in zip(node.results, results, strict=True) if isinstance(old, Value))
     outputs = block.graph.outputs
     return [output.number if isinstance(output, Output) else tensors[output].clone() for output in outputs]

@@ -301,10 +301,11 @@ class _ReverseSweep:
 
         def step(index: Any, *operands: Any) -> list[Any]:
             stacks, rest = operands[: len(empty)], operands[len(empty) :]
-            again, *news = call(self.body, [index, *rest])
+            again, *news = call(unchecked, [index, *rest])
             pairs = zip(stacks, rows(rest[: len(news)]), strict=True)
             return [again, *(stack.select_scatter(row, 0, index) for stack, row in pairs), *news]
 
+        unchecked = self.body.unchecked()
         empty = [row.new_zeros((self.steps, *row.shape)) for row in rows(self.starts)]
         return loop_of(self.steps, self.condition, step, [*empty, *self.starts], self.invariant)[1 : 1 + len(empty)]
 
