@@ -13,8 +13,10 @@ from pathlib import Path
 
 import torch
 
-from benchmark import contest, memory, overheads, results, streams, tables
+from benchmark import by_hand, contest, memory, overheads, results, streams, tables
 from benchmark.entries import ENTRIES, FAMILIES
+
+_FAMILIES = [*FAMILIES, by_hand.FAMILY]
 
 # Further runs of the forward passes, each in a process of its own: flags and environment.
 _SWEEP = {
@@ -37,7 +39,7 @@ def _positive(kind):
 def _parse():
     parser = argparse.ArgumentParser(prog="python -m benchmark", description=__doc__)
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("only", nargs="*", metavar="NAME", help=f"workloads, or families ({', '.join(FAMILIES)}); default: all")
+    add("only", nargs="*", metavar="NAME", help=f"workloads, or families ({', '.join(_FAMILIES)}); default: all")
     add("--peers", nargs="+", choices=contest.PEERS, default=list(contest.PEERS), help="eager always runs")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--threads", type=_positive(int), default=torch.get_num_threads())
@@ -49,10 +51,11 @@ def _parse():
     add("--overheads", action=switch, help="import, first compilation, call, long functions; default: if no NAME")
     add("--sweep", action="store_true", help=f"repeat the forward passes with: {', '.join(_SWEEP)}")
     add("--json", type=Path, help="write the measurements here")
-    add("--load", type=Path, metavar="JSON", help="show these measurements instead of taking new ones")
+    add("--load", type=Path, nargs="+", metavar="JSON", help="show these measurements instead of taking new ones")
+    add("--peer-cache", type=Path, help="where torch.compile keeps whole models; default: it starts cold")
     add("--chart", type=Path, help="draw the speedups into this .svg or .png file")
     options = parser.parse_args()
-    names = [*FAMILIES, *(entry.name for entry in ENTRIES)]
+    names = [*_FAMILIES, *(entry.name for entry in ENTRIES)]
     if unknown := [name for name in options.only if name not in names]:
         parser.error(f"no workload is called {unknown[0]}. Choose from {', '.join(names)}")
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -109,6 +112,9 @@ def _measure(options, scratch):
         run["rows"].append(row)
         phases = [f"{phase} {tables.times(results.speedup(row, phase))}" for phase in results.PHASES if phase in row]
         _progress(row.get("skipped") or ", ".join(phases))
+    if not options.only or by_hand.FAMILY in options.only:
+        _progress("against C")
+        run["rows"] += by_hand.measure(options, scratch)
     if options.overheads:
         _progress("overheads")
         run["overheads"] = cold | overheads.after_the_first_compilation(options)
@@ -120,7 +126,9 @@ def _measure(options, scratch):
 def main():
     options = _parse()
     if options.load:
-        run = json.loads(options.load.read_text())
+        runs = [json.loads(path.read_text()) for path in options.load]
+        run = {key: value for each in runs for key, value in each.items()}
+        run["rows"] = [row for each in runs for row in each["rows"]]
     else:
         with tempfile.TemporaryDirectory(prefix="kcompile-benchmark-") as scratch:
             run = _measure(options, scratch)

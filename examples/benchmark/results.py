@@ -5,7 +5,7 @@ from statistics import geometric_mean, median
 from benchmark.contest import DYNAMIC, OURS
 
 MAIN_FAMILIES = ("irregular", "dense")
-PHASES = ("forward", "backward", "step")  # A step is a whole model's, on changing sizes.
+PHASES = ("forward", "backward", "step", "against_c")  # A step is a whole model's, on changing sizes.
 
 
 def ratio(numerator, denominator):

@@ -18,6 +18,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import kcompile
+from benchmark import memory
 from benchmark.contest import OURS, PEERS, first_line
 from benchmark.models import MODELS
 from kcompile.cli.timing import race, seconds
@@ -62,6 +63,12 @@ class Contender:
     def steps(self, stream):
         for args in stream:
             self.step(args)
+
+    def peak_bytes(self, args, device):
+        """Of one step, with the gradients that it leaves."""
+        for weight in self.weights:
+            weight.grad = None
+        return memory.peak_bytes(partial(self.step, args), device)
 
     def observe(self, args, into):
         """Appends all outputs as one vector, and all gradients as another."""
@@ -150,6 +157,7 @@ def _heat(name, peers, device, threads, scale, budget, patience):
     heat["seconds"] = {who: time / _TIMED for who, time in times.items()}
     if OURS in ready:
         heat["compilations"] = kcompile.compilations(ready[OURS].call)
+    heat["peak_bytes"] = {who: ready[who].peak_bytes(timed[0], device) for who in ("eager", OURS) if who in ready}
     with contextlib.suppress(RuntimeError):  # The counter does not know every op.
         heat["products_seconds"] = _products_seconds(eager, timed[0], device)
     return heat
@@ -173,8 +181,9 @@ def measure(entry, options):
         options.patience,
     ]
     with tempfile.TemporaryDirectory(prefix="kcompile-benchmark-") as cold:
+        kept = {"TORCHINDUCTOR_CACHE_DIR": str(options.peer_cache)} if options.peer_cache else {}
         command = [sys.executable, "-m", __name__, json.dumps(request)]
-        done = subprocess.run(command, env=environment(cold), capture_output=True, text=True)
+        done = subprocess.run(command, env=environment(cold) | kept, capture_output=True, text=True)
     if done.returncode == 0:
         return row | json.loads(done.stdout.splitlines()[-1])
     last_words = done.stderr.strip().rpartition("\n")[2]

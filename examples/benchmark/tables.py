@@ -2,14 +2,19 @@
 
 from statistics import geometric_mean
 
-from benchmark import results
+from benchmark import by_hand, results
 from benchmark.contest import OURS
 from benchmark.results import figure, ratio, speedup
 from kcompile.cli.timing import duration
 
 _MISSING = "-"
 _COMPILER = "torch.compile"
-_TITLES = {"forward": "forward", "backward": "forward and backward", "step": "a step on changing sizes"}
+_TITLES = {
+    "forward": "forward",
+    "backward": "forward and backward",
+    "step": "a step on changing sizes",
+    "against_c": "by hand",
+}
 
 
 def _shown(formatter):
@@ -22,7 +27,7 @@ _percent = _shown("{:.0%}".format)
 _megabytes = _shown(lambda size: f"{size / 1e6:.1f} MB")
 
 
-def _table(header, rows, text_columns=1):
+def table(header, rows, text_columns=1):
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * width if n < text_columns else "-" * (width - 1) + ":" for n, width in enumerate(widths)]
 
@@ -36,18 +41,24 @@ def _table(header, rows, text_columns=1):
 def _phase_table(run, rows, phase):
     timed = {name: None for row in rows for name in row[phase]["seconds"] if not name.startswith(OURS)}
     columns = {name: lambda row, name=name: _time(figure(row, phase, "seconds", name)) for name in (*timed, OURS)}
-    columns["over best peer"] = lambda row: times(speedup(row, phase))
-    if phase == "forward":
+    if phase != "against_c":
+        columns["over best peer"] = lambda row: times(speedup(row, phase))
+    if phase == "against_c":
+        columns["time over the C's"] = lambda row: times(1 / speedup(row, phase))
+    elif phase == "forward":
         columns["of bandwidth"] = lambda row: _percent(results.bandwidth_share(row, run))
         columns["compiled in"] = lambda row: _time(figure(row, phase, "compile_seconds", OURS))
     elif phase == "step":
         columns["products alone"] = lambda row: _time(row[phase].get("products_seconds"))
         columns["compilations"] = lambda row: str(row[phase].get("compilations", _MISSING))
+        columns["peak over eager's"] = lambda row: times(
+            ratio(*(figure(row, phase, "peak_bytes", who) for who in (OURS, "eager")))
+        )
         columns["warm in"] = lambda row: _time(figure(row, phase, "warm_seconds", OURS))
     else:
         columns["eager's peak"] = lambda row: _megabytes(figure(row, phase, "peak_bytes", "eager"))
         columns["our peak"] = lambda row: _megabytes(figure(row, phase, "peak_bytes", OURS))
-    return _table(["workload", *columns], [[row["name"], *(cell(row) for cell in columns.values())] for row in rows])
+    return table(["workload", *columns], [[row["name"], *(cell(row) for cell in columns.values())] for row in rows])
 
 
 def _mean(run, family, phase):
@@ -74,37 +85,39 @@ def _against(figures, peer):
 
 
 def _measures(run):
-    """Rows of measure, target and result."""
-    for family, forward, backward in (("irregular", 4, 3), ("dense", 2, 1.5)):
-        yield f"Over the best peer, {family}, forward", f"≥ {forward}×", _mean(run, family, "forward")
-        yield f"Over the best peer, {family}, with backward", f"≥ {backward}×", _mean(run, family, "backward")
-    yield "The worst workload", "≥ 0.95×", _worst(run)
-    yield "Time with dynamic sizes over fixed ones", "≤ 1.15×", _dynamic(run)
+    """Rows of measure and result."""
+    for family in results.MAIN_FAMILIES:
+        yield f"Over the best peer, {family}, forward", _mean(run, family, "forward")
+        yield f"Over the best peer, {family}, with backward", _mean(run, family, "backward")
+    if found := [1 / speedup(row, "against_c") for row in run["rows"] if row["name"] in by_hand.KERNELS]:
+        yield "Time over the C's, without the matrix and tensor products", times(geometric_mean(found))
+    yield "The worst workload", _worst(run)
+    yield "Time with dynamic sizes over fixed ones", _dynamic(run)
     medians = {name: results.median_compile_seconds(run, name) for name in (OURS, _COMPILER)}
-    yield "Compile time, median", "≤ 0.2× torch.compile", _against(medians, _COMPILER)
+    yield "Compile time, median", _against(medians, _COMPILER)
     ran, raced, warm = results.models(run)
     if raced:
-        yield "Models that run, checked against eager", "all", f"{len(ran)}/{raced}"
+        yield "Models that run, checked against eager", f"{len(ran)}/{raced}"
     if ran:
         worst = min(ran, key=ran.get)
-        yield "Over the best peer, models", "", times(geometric_mean(ran.values()))
-        yield "The worst model", "", f"{times(ran[worst])} ({worst})"
-        yield "The longest warm-up of a model", "", _time(warm)
+        yield "Over the best peer, models", times(geometric_mean(ran.values()))
+        yield "The worst model", f"{times(ran[worst])} ({worst})"
+        yield "The longest warm-up of a model", _time(warm)
     if overheads := run.get("overheads"):
         short, long = overheads["chain_compile_seconds"]
         first = _against(overheads["first_compile_seconds"], _COMPILER)
-        yield "Compile time, first in a process", "≤ 0.2× torch.compile", first
-        yield "One call on 16 elements", "≤ eager", _against(overheads["call_seconds"], "eager")
-        yield "Compile time from 100 to 1,000 ops", "≤ 12×", f"{times(long / short)} ({_time(short)} to {_time(long)})"
-        yield "`import kcompile` after torch", "< 0.1 s", _time(overheads["import_seconds"])
+        yield "Compile time, first in a process", first
+        yield "One call on 16 elements", _against(overheads["call_seconds"], "eager")
+        yield "Compile time from 100 to 1,000 ops", f"{times(long / short)} ({_time(short)} to {_time(long)})"
+        yield "`import kcompile` after torch", _time(overheads["import_seconds"])
     for label, other in run.get("sweep", {}).items():
         means = ", ".join(f"{family} {_mean(other, family, 'forward')}" for family in results.MAIN_FAMILIES)
-        yield f"Over the best peer, forward, {label}", "", means
-        yield f"The worst workload, {label}", "≥ 0.95×", _worst(other)
+        yield f"Over the best peer, forward, {label}", means
+        yield f"The worst workload, {label}", _worst(other)
         if other["scale"] > run["scale"]:
             for measure, title in (("seconds", "Time"), ("peak_bytes", "Peak memory")):
                 ours, eager = (times(results.growth(run, other, measure, name)) for name in (OURS, "eager"))
-                yield f"{title}, growth to {label}", "≤ eager's", f"{ours}, eager {eager}"
+                yield f"{title}, growth to {label}", f"{ours}, eager {eager}"
 
 
 def markdown(run):
@@ -113,8 +126,8 @@ def markdown(run):
         for phase, title in _TITLES.items():
             if rows := [row for row in run["rows"] if row["family"] == family and phase in row]:
                 sections += [f"### {family.capitalize()}, {title}", _phase_table(run, rows, phase)]
-    if measures := [measure for measure in _measures(run) if measure[2] != _MISSING]:
-        sections += ["### Summary", _table(["measure", "target", "result"], measures, text_columns=3)]
+    if measures := [measure for measure in _measures(run) if measure[1] != _MISSING]:
+        sections += ["### Summary", table(["measure", "result"], measures, text_columns=2)]
     runs = {"": run} | {f" ({label})": other for label, other in run.get("sweep", {}).items()}
     notes = [f"- {at}{label}, {who}: {note}" for label, one in runs.items() for at, who, note in results.notes(one)]
     return "\n\n".join([*sections, *(["### Notes", "\n".join(notes)] if notes else [])]) + "\n"

@@ -51,28 +51,28 @@ def share_nest(nest: loops.NestOp, hints: Mapping[str, int], cost: float) -> Non
     if is_fixed and cost < tuning.BRIEF and not any(isinstance(op, loops.WhileOp) for op in nest.walk()):
         KernelPlan.amend(nest, brief=True)
     if not is_fixed or cost >= 2 * tuning.WORK_PER_THREAD:
-        for tree in sorted(trees, key=lambda tree: -sizes.estimate(_iterations(tree), hints)):
+        for tree in sorted(trees, key=lambda tree: -sizes.estimate(iterations(tree), hints)):
             private.update(_share_tree(tree, nest, hints, cost, private))
     if _sharings(nest):
         # The estimate is for the hinted sizes; the work grows as the iterations do.
-        iterations: Size = sum(_iterations(tree) for tree in trees)
-        per_thread = max(int(tuning.WORK_PER_THREAD * max(sizes.estimate(iterations, hints), 1) / max(cost, 1)), 1)
+        steps: Size = sum(map(iterations, trees))
+        per_thread = max(int(tuning.WORK_PER_THREAD * max(sizes.estimate(steps, hints), 1) / max(cost, 1)), 1)
         copied: Size = sum(type_of(nest.results[target]).numel for target in private)
-        most = iterations // per_thread
+        most = steps // per_thread
         if copied != 0:
             most = sizes.minimum(most, most * int(tuning.WORK_PER_THREAD / tuning.COPY_COST) // (copied + 1))
         if Sharing.OWNER in _sharings(nest):
             # Every thread reads every index, and all that together should cost no more than the work does.
-            steps = sum(sizes.estimate(tree.extent, hints) for tree in trees)
-            most = sizes.minimum(most, max(int(cost / max(steps, 1) / tuning.OWNERS_SCAN), 2))
+            keys = sum(sizes.estimate(tree.extent, hints) for tree in trees)
+            most = sizes.minimum(most, max(int(cost / max(keys, 1) / tuning.OWNERS_SCAN), 2))
         KernelPlan.amend(nest, threads=most)
     plans = (ResultPlan(Store.PRIVATE if k in private else Store.PLAIN, k in wide) for k in range(len(nest.results)))
     KernelPlan.amend(nest, results=tuple(plans) if private else ())
 
 
-def _iterations(loop: loops.LoopOp) -> Size:
+def iterations(loop: loops.LoopOp) -> Size:
     inner = [op for op in loop.body.block.ops if isinstance(op, loops.LoopOp)]
-    whole = [_iterations(op) for op in inner if not op.is_ragged]
+    whole = [iterations(op) for op in inner if not op.is_ragged]
     ragged = sum(op.extent for op in loop.walk() if isinstance(op, loops.LoopOp) and op.is_ragged)
     return loop.extent * (sum(whole) or 1) + (ragged if isinstance(loop.parent_op(), loops.NestOp) else 0)
 
