@@ -35,7 +35,17 @@ def largest_weight() -> int:
 
 def largest_lone_weight() -> int:
     """With nothing to fuse, tiles on Zen 3 beat the library up to 64 by 64 in f64, and trail it at 128 by 128."""
-    return machine.caches()[1]
+    return largest_weight() if _outruns_the_library() else machine.caches()[1]
+
+
+def fewest_tiled_rows() -> int:
+    """Packing a weight costs as much as multiplying 10 to 30 rows by it, and each thread does so."""
+    return 64 if _outruns_the_library() else 256
+
+
+def _outruns_the_library() -> bool:
+    """On AMD's processors with AVX-512, which alone have `sse4a` too, MKL's products run at half our speed."""
+    return {"sse4a", "avx512f"} <= machine.host().features
 
 
 def tile_bytes() -> int:
@@ -44,7 +54,6 @@ def tile_bytes() -> int:
 
 
 # ---- Tiles of rows ----
-FEWEST_TILED_ROWS = 256  # Packing a weight costs as much as multiplying 30 rows by it, and each thread does so.
 WIDEST_TILED_ROW = 1024  # Elements. A longer panel of a weight leaves the first-level cache.
 TILE_STEP = 24  # Rows. Blocks of 4, 6 and 8 rows all divide it.
 LARGEST_TILE = 96  # A weight's gradient is loaded and stored once a tile, which then takes under a tenth of its time.
@@ -70,6 +79,7 @@ SHORT, SHORTISH = 4, 9  # Loops this short are always unrolled; up to the second
 LONG_FOLD = 256  # Copies of a fold this long compete for registers.
 MOST_HEADS = 16  # A loop this short around a ragged fold is unrolled, so that the indices are walked once.
 MOST_UNROLLED_NODES, MOST_JAMMED_NODES = 1500, 300  # LLVM's time grows faster than its input.
+WORTH_SHARING = 16  # Nodes of a gather's address. A shorter one costs less than storing to all channels in turn.
 THINNEST_BORDER = 8  # A border narrower than a vector stays a mask.
 ENOUGH_TO_SHARE = 256  # A shorter loop is merged with the one inside it, so that threads get even shares.
 
@@ -79,6 +89,7 @@ WHILE_TRIPS = 16  # A bisection of 65,536 entries.
 SEARCH_STEP = 24  # Without lanes, each step of a search waits for its load, or is mispredicted.
 GATHER, SCATTER = 5.0, 5.5  # For each lane. On Zen 4, a loop of nothing else runs 1.6 times as fast without lanes.
 NARROW_SCATTER = 9.0  # Narrower vectors save less: on Zen 3, assembling a matrix is 1.4 times as fast without lanes.
+PAGE_JUMP = 8  # Stores a page or more apart share few sets of the cache, and each fetches a whole line.
 LATENCY = 6  # A scalar accumulation waits for the one before it.
 APART = 1.15  # Running a fold for each lane in turn must save more than a little.
 MOST_WAITING_STORES = 6  # More values than this, kept for the end of a body, push others out of the registers.

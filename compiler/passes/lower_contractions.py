@@ -27,7 +27,7 @@ from kcompile.nests.scalars import Node, Var, at_line
 from kcompile.nests.writer import write_nest
 
 _SMALL_MATRIX = 32  # elements of the operand that a whole row is multiplied by, as in points @ rotation
-_SMALL_BATCHED = 8 * 8 * 8  # multiplications for one matrix of a batch
+_SMALL_BATCHED = 16 * 16 * 16  # multiplications for one matrix of a batch, at which a nest and the library are even
 SHORT_ROW = 64
 
 

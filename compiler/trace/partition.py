@@ -4,6 +4,9 @@ Elementwise ops, views and gathers fuse into the backward kernels and give the s
 recomputed. Anything else may not: a reduction could round differently, and flip a comparison with a saved maximum.
 Among the possible sets of saved values, a minimum cut finds the one of fewest bytes. That is why message passing
 keeps the nodes' features and the edges' indices, and never their edges-by-features product.
+
+Where products run in tiles, one that widens many short rows may be recomputed too, and the cut then pays for its
+arithmetic. It may round differently, so this is done only if nothing compares it or makes an integer of it.
 """
 
 from __future__ import annotations
@@ -31,6 +34,11 @@ _CHEAP = {
 # What is alive anyway costs little to keep, but something: it cannot be freed, nor changed before the backward pass.
 _INPUT_DISCOUNT, _OUTPUT_DISCOUNT = 16, 32
 
+_PRODUCTS = {aten.mm.default, aten.addmm.default}
+_STEPS = {aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.sgn, aten.frac, aten.remainder, aten.fmod}
+_FEWEST_ROWS = 2048  # Fewer stay in the cache until the backward pass.
+_MULTIPLICATIONS_PER_SAVE = 32  # With AVX2, so many take as long as writing an element and reading it back.
+
 
 def is_recomputable(node: Node) -> bool:
     op = node.target
@@ -41,8 +49,25 @@ def is_recomputable(node: Node) -> bool:
     return torch.Tag.pointwise in op.tags or views.is_view(op) or op.overloadpacket in _CHEAP
 
 
+def _cheap_products(joint: Graph, boundary: int, symbols: Symbols) -> dict[Node, float]:
+    """The products that may be recomputed, each with what that costs beside saving it."""
+    costs, decisive = {}, set()
+    for node in reversed(joint.nodes):
+        if node.target in _PRODUCTS and node.order < boundary:
+            rows, inner = node.args[-2].meta.shape
+            is_thin = isinstance(inner, int) and inner < _MULTIPLICATIONS_PER_SAVE and node.values[0] not in decisive
+            if is_thin and symbols.estimate(rows) >= _FEWEST_ROWS and node.values[0].meta.dtype.itemsize >= 4:
+                costs[node] = inner / _MULTIPLICATIONS_PER_SAVE
+        if node.order > boundary or node in costs or is_recomputable(node):
+            is_exact = any(not value.meta.dtype.is_floating_point or value in decisive for value in node.values)
+            is_step = getattr(node.target, "overloadpacket", None) in _STEPS or "rounding_mode" in node.kwargs
+            if is_exact or is_step or not isinstance(node.target, OpOverload) or node.binds:
+                decisive.update(node.operands)
+    return costs
+
+
 def saved_values(
-    forward: Graph, joint: Graph, boundary: int, overwritten: Collection[Value], symbols: Symbols
+    forward: Graph, joint: Graph, boundary: int, overwritten: Collection[Value], symbols: Symbols, tiles_rows: bool
 ) -> list[Value]:
     """`joint` computes gradients from the forward inputs and cotangents. Its nodes after `boundary` are backward's."""
     inputs = {item for item in forward.inputs if isinstance(item, Value)}
@@ -53,7 +78,7 @@ def saved_values(
     used = [operand for node in joint.nodes if node.order > boundary for operand in node.operands]
     needed = [value for value in (*used, *joint.outputs) if isinstance(value, Value) and is_forward(value)]
     returned = set(needed).intersection(output for output in forward.outputs if isinstance(output, Value))
-    flow = _Flow()
+    flow, products = _Flow(), _cheap_products(joint, boundary, symbols) if tiles_rows else {}
     pending, values = list(dict.fromkeys(needed)), dict.fromkeys(needed)
     while pending:
         value = pending.pop()
@@ -66,9 +91,12 @@ def saved_values(
             value.node is not None and isinstance(value.node.target, OpOverload) and views.is_view(value.node.target)
         )
         flow.add((value, "in"), (value, "out"), size + 1 + is_view)  # saving a view takes a copy
-        if value in inputs or value.node is None or not is_recomputable(value.node):
+        if value in inputs or value.node is None or not (value.node in products or is_recomputable(value.node)):
             flow.sources.add((value, "in"))
             continue
+        if value.node in products:
+            flow.sources.add(value.node)
+            flow.add(value.node, (value, "in"), int(size * products[value.node]))
         for operand in value.node.operands:
             flow.add((operand, "out"), (value, "in"), math.inf)
             if operand not in values:

@@ -110,7 +110,8 @@ class Stage:
         algebra.rewrite(Graph(joint.inputs, outputs, graph.effects), self.recorder, self.placement)
         if derivatives:
             joint = self._slice(graph.inputs, *derivatives)
-            self._saved = saved_values(graph, joint, self._boundary, self.writes, self.recorder.symbols)
+            tiles_rows = self.placement.backend.costs().tiles_rows
+            self._saved = saved_values(graph, joint, self._boundary, self.writes, self.recorder.symbols, tiles_rows)
             for needs in (item.needs for item in (*joint.nodes, *joint.outputs) if not isinstance(item, Value)):
                 self._needs |= needs
         return failure

@@ -30,7 +30,7 @@ STEPS = [
 
 
 def check_program(seed, monkeypatch):
-    small = dict(FEWEST_TILED_ROWS=2, TILE_STEP=1, LARGEST_TILE=7, WORK_PER_THREAD=8, COPY_COST=0.01)
+    small = dict(fewest_tiled_rows=lambda: 2, TILE_STEP=1, LARGEST_TILE=7, WORK_PER_THREAD=8, COPY_COST=0.01)
     for name, value in small.items():
         monkeypatch.setattr(tuning, name, value)
     draw, names, lines = random.Random(seed), ["x"], ["def program(x, w, index):"]

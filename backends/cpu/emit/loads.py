@@ -170,16 +170,23 @@ def gather_rows(code: Core, place: Place, width: int) -> list[Value]:
         else:
             row = code.load(address, place.dtype, width)
             rows.append(code.shuffle(row, None, [min(position, width - 1) for position in range(padded)]))
-    # Each round takes the even elements of every pair of vectors, then the odd ones, as in a transposition.
     each, lanes = place.lanes // padded, place.lanes
     if each == 0:
         whole = concatenate(code, rows)
         return [code.shuffle(whole, None, range(position, whole.lanes, padded)) for position in range(width)]
     parts = [concatenate(code, rows[start : start + each]) for start in range(0, lanes, each)]
-    for _ in range(padded.bit_length() - 1):
+    return deinterleaved(code, parts)[:width]
+
+
+def deinterleaved(code: Core, parts: list[Value]) -> list[Value]:
+    """Of n vectors, a power of two, laid end to end: every n-th element from the first on, from the second, and so on.
+
+    Each round takes the even elements of every pair of vectors, and then the odd ones.
+    """
+    for _ in range(len(parts).bit_length() - 1):
         pairs = list(zip(parts[::2], parts[1::2], strict=True))
-        parts = [code.shuffle(a, b, range(odd, 2 * lanes, 2)) for odd in (0, 1) for a, b in pairs]
-    return parts[:width]
+        parts = [code.shuffle(a, b, range(odd, 2 * a.lanes, 2)) for odd in (0, 1) for a, b in pairs]
+    return parts
 
 
 def concatenate(code: Core, parts: list[Value]) -> Value:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kcompile.backends.cpu import machine
+from kcompile.backends.cpu.emit import loads
 from kcompile.backends.cpu.emit.frame import Frame
 from kcompile.backends.cpu.emit.intrinsics import Core
 from kcompile.backends.llvm.function import Value, constant
@@ -64,10 +65,14 @@ def _from_column(frame: Frame, matrix: SSAValue, column: Value) -> tuple[str, Va
 
 def pack(frame: Frame, op: ProductOp, packed: str) -> None:
     right = type_of(op.right)
-    lanes = ProductPlan.of(op).lanes if right.strides[1] == 1 else 1
+    lanes = ProductPlan.of(op).lanes
+    is_transposed = right.strides[0] == 1 != right.strides[1] and sizes.non_negative(right.shape[0] - lanes)
     inner, across = frame.extent(right.shape[0]), frame.extent(right.strides[1])
     for run, column, panel in _panels(frame, op, packed):
-        name = _packer(frame.code, right.dtype, lanes, run.panels.columns)
+        if is_transposed:
+            name = _transposer(frame.code, right.dtype, lanes, run.panels.columns)
+        else:
+            name = _packer(frame.code, right.dtype, lanes if right.strides[1] == 1 else 1, run.panels.columns)
         source = [*_from_column(frame, op.right, column), across]
         frame.code.call(name, "void", [inner, *source, f"ptr {panel}", constant(run.packed_width)])
 
@@ -122,6 +127,26 @@ def _packer(caller: Core, dtype: DType, lanes: int, columns: int) -> str:
         with code.loop(constant(0), _number("inner")) as k:
             for column in _vectors(columns, lanes):
                 copy(k, column)
+    _define(code, name, "inner Right down across Panel width")
+    return name
+
+
+def _transposer(caller: Core, dtype: DType, lanes: int, columns: int) -> str:
+    """A packer for a linear layer's weight. The last square in each direction may overlap the one before it."""
+    name = f"product.transpose.{dtype.value}.{columns}.{lanes}"
+    if name in caller.module.symbols:
+        return name
+    code = Core(caller.module, caller.processor)
+    with (
+        code.loop(constant(0), constant(columns), lanes) as i,
+        code.loop(constant(0), _number("inner"), lanes) as j,
+    ):
+        column = code.apply("min", i, columns - lanes)
+        k = code.apply("min", j, code.apply("sub", _number("inner"), lanes))
+        source, target = code.element("%Right", dtype, k), code.element("%Panel", dtype, column)
+        places = (_stepped(code, source, dtype, code.apply("add", column, n), "across") for n in range(lanes))
+        for n, row in enumerate(loads.deinterleaved(code, [code.load(at, dtype, lanes) for at in places])):
+            code.store(row, _stepped(code, target, dtype, code.apply("add", k, n), "width"))
     _define(code, name, "inner Right down across Panel width")
     return name
 

@@ -17,12 +17,13 @@ from kcompile.dialects import sizes
 from kcompile.dialects.types import type_of
 from kcompile.nests import splitting, transforms
 from kcompile.nests.nest import Nest, Update
-from kcompile.nests.scalars import TRUE, Fold, Node, Read, Scan, Var, walk
+from kcompile.nests.scalars import TRUE, Fold, Node, Read, Scan, Var, bounds_in, walk
 
 
 def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     """The ways to shape the loops that are worth costing."""
     _accumulate_flags(nest)
+    _share_addresses(nest)
     transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, tuning.THINNEST_BORDER))
     splitting.split_at_masks(nest, tuning.THINNEST_BORDER)
     splitting.loosen_masks(nest)
@@ -57,6 +58,21 @@ def _accumulate_flags(nest: Nest) -> None:
         sets_flags = all(update.is_scatter and update.value is TRUE for update in result.updates)
         if result.combiner == "set" and result.init is not None and result.updates and sets_flags:
             result.combiner = "max"
+
+
+def _share_addresses(nest: Nest) -> None:
+    """Where each element works out at length where to gather from, a loop over channels that share that goes inside."""
+    updates, nodes = list(nest.updates), nest.nodes()
+    if len(updates) != 1 or not nest.results or not nest.results[0].is_map or len(updates[0].loops) < 2:
+        return
+    *outer, innermost = updates[0].loops
+    places = [bound for node in nodes if isinstance(node, Read) for bound in bounds_in(*node.coordinates)]
+    address = [node for node in walk(*places) if innermost in node.free]
+    if len(address) < tuning.WORTH_SHARING or any(isinstance(node, Fold) for node in nodes):
+        return
+    shared = [loop for loop in outer if not any(loop in node.free for node in address)]
+    order = [*(loop for loop in updates[0].loops if loop not in shared), *shared]
+    transforms.rewrite_nest(nest, lambda update: [transforms.reloop(update, {}, order)])
 
 
 def _transposed(nest: Nest) -> tuple[Var, int] | None:

@@ -13,7 +13,7 @@ from kcompile.backends.cpu.neighbours import LONGEST_STRIDE, interleaved, is_tab
 from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.schedule import LoopPlan
-from kcompile.dialects.sizes import power_of_two
+from kcompile.dialects.sizes import Slot, power_of_two
 from kcompile.dialects.types import DType, dtype_of
 
 
@@ -81,8 +81,16 @@ class _Chooser:
             searches = any(isinstance(inner, scalars.ReadOp) for inner in op.body.block.ops)
             return tuning.WHILE_TRIPS * (sum(map(self.scalar, op.body.block.ops)) + tuning.SEARCH_STEP * searches)
         if isinstance(op, loops.UpdateOp):
-            return 1 if op.combiner == "set" else 3
+            return (1 if op.combiner == "set" else 3) + tuning.PAGE_JUMP * self.jumps_pages(op)
         return 0 if isinstance(op, scalars.ConstantOp | loops.YieldOp) else 1
+
+    def jumps_pages(self, update: loops.UpdateOp) -> bool:
+        """Whether each iteration of the loop right around it stores to another page."""
+        loop = update.parent_op()
+        if not isinstance(loop, loops.ForOp) or loop.variable not in update.indices:
+            return False
+        step = sizes.slope(update.offset, Slot(list(update.indices).index(loop.variable)))
+        return step is not None and sizes.estimate(step, self.hints) * update.accessed.dtype.itemsize >= tuning.PAGE
 
     def loop(self, loop: loops.LoopOp) -> _Plan:
         if loop not in self.plans:

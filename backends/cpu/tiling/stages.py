@@ -106,11 +106,11 @@ def product_stage(op: Operation, hints: Mapping[str, int], device: str = "cpu") 
         if not all(isinstance(size, int) and 1 < size <= tuning.WIDEST_TILED_ROW for size in others):
             return False
         is_small = sizes.estimate(sizes.product(others), {}) * result.dtype.itemsize <= tuning.largest_weight()
-        return is_small and sizes.estimate(rows, hints) >= tuning.FEWEST_TILED_ROWS
+        return is_small and sizes.estimate(rows, hints) >= tuning.fewest_tiled_rows()
 
     (rows, columns), inner = result.shape, type_of(right).shape[0]
     sums_rows = is_long(inner, rows, columns) and sizes.estimate(inner, hints) > sizes.estimate(rows, hints)
-    if sums_rows and not addend:
+    if sums_rows and not addend and type_of(right).strides[1] == 1:
         operands = [_matrix(left, 1), _matrix(right, 0)]
     elif is_long(rows, inner, columns):
         sums_rows, operands = False, [_matrix(left, 0), _matrix(right, None)]

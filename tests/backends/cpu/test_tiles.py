@@ -144,3 +144,23 @@ def test_programs_around_products(set_threads, name):
     arguments = learning([torch.randn(301, 24), torch.randn(24, 24) / 5, torch.randint(40, (301,))])
     compiled = check(PROGRAMS[name], *arguments, target="cpu", grad=True, strict=False)
     assert "tiles" in kinds(compiled, *arguments)
+
+
+def saved_rows(function, *arguments):
+    """The widths of the float matrices with a row for each edge that the backward pass is given."""
+    found = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: (found.append(tensor), tensor)[1], lambda x: x):
+        kcompile.compile(function)(*arguments)
+    return {t.size(1) for t in found if t.is_floating_point() and t.dim() == 2 and len(t) == len(arguments[0])}
+
+
+@pytest.mark.parametrize(("inner", "reduce", "is_saved"), [(8, "sum", False), (48, "sum", True), (8, "amax", True)])
+def test_a_thin_product_is_recomputed_unless_a_maximum_is_compared_with_it(inner, reduce, is_saved):
+    def layer(features, weight, x, src, dst):
+        messages = torch.tanh(x[src] + features @ weight)
+        return x.scatter_reduce(0, dst[:, None].expand_as(messages), messages, reduce)
+
+    floats = torch.randn(3001, inner), torch.randn(inner, 40) / inner, torch.randn(500, 40)
+    arguments = learning((*floats, *torch.randint(500, (2, 3001))))
+    assert (40 in saved_rows(layer, *arguments)) == is_saved
+    check(layer, *arguments, target="cpu", grad=True, strict=False)
