@@ -114,7 +114,8 @@ class _Kernel(tracing.LiftedFunction):
     def _interpret(
         self, bound: inspect.BoundArguments, names: list[str], given: list[Any], extents: Extents
     ) -> _Outcome:
-        device, as_values = next(str(shown(x.device)) for x in given if isinstance(x, Tensor)), set()
+        device = next(str(shown(x.device)) for x in given if isinstance(x, Tensor))
+        as_values: set[object] = set()
         while True:
             interpreter = KernelInterpreter(Block(), device, as_values)
             try:

@@ -317,7 +317,8 @@ class _Totalling(Carrier):
         for position, (old, new) in enumerate(zip(self.carried, nexts, strict=True)):
             step = increment(new, old, {old})
             is_continued = any(isinstance(each, Carried) for each in starts[position].free)
-            if position and step and is_continued and not any(old in other.free for other in nexts if other is not new):
+            others = [*nexts[:position], *nexts[position + 1 :]]
+            if position and step and is_continued and not any(old in other.free for other in others):
                 totals[position] = step.combiner
         blank = list(starts)
         for position, combiner in totals.items():

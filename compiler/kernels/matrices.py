@@ -78,7 +78,11 @@ def elements_of(value: Any) -> numpy.ndarray:
 
 
 def _new(elements: numpy.ndarray) -> Any:
-    return Matrix.of(list(elements.flat), elements.shape)
+    """Integers that stand beside floats become floats, as in one tensor."""
+    parts = list(elements.flat)
+    if values.is_float(*parts):
+        parts = [values.as_float(part) if isinstance(part, Scalar) else float(part) for part in parts]
+    return Matrix.of(parts, elements.shape)
 
 
 def _spell(*shapes: Sequence[int]) -> str:

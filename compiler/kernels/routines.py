@@ -22,7 +22,7 @@ from kcompile.dialects.literals import Arguments
 from kcompile.dialects.sizes import Size, Symbol
 from kcompile.dialects.syntax import location
 from kcompile.dialects.types import type_of
-from kcompile.errors import Line
+from kcompile.errors import CompileError, Line, message
 from kcompile.kernels import tracing
 from kcompile.kernels.adjoints.activity import Activity
 from kcompile.kernels.adjoints.gradients import gradient, worth_keeping
@@ -218,6 +218,11 @@ class _Run(torch.autograd.Function):
             operands = [number if tensor is None else tensor for tensor, number in zip(kept, ctx.numbers, strict=False)]
             found = reverse(*operands, *selected(cotangents, given), *kept[count:]) if any(reached) else []
         return None, *spread(found, reached), *[None] * (ctx.count - 1 - count)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        what = "forward-mode differentiation cannot pass through a kernel"
+        raise CompileError(message(what, ctx.routine.line, ["Use reverse mode, such as jacrev in place of jacfwd."]))
 
     @staticmethod
     def vmap(info: Any, dimensions: tuple[int | None, ...], routine: Routine, *operands: Any) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import ast
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy
 import torch
 from xdsl.ir import Block, SSAValue
 
+from kcompile.dialects.sizes import Size
 from kcompile.dialects.types import DType, TensorType
 from kcompile.kernels import formulas, library, matrices, values
 from kcompile.kernels.expressions import Method
@@ -44,8 +45,14 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Matrix) or (isinstance(value, View) and bool(value.shape))
 
 
+def _short(shape: Sequence[Size]) -> list[int] | None:
+    """The shape, if it is one that a small matrix can have."""
+    known = [size for size in shape if isinstance(size, int)]
+    return known if len(known) == len(shape) and 0 < math.prod(known) <= matrices.LARGEST else None
+
+
 def _is_short(view: View) -> bool:
-    return all(isinstance(size, int) for size in view.shape) and 0 < math.prod(view.shape) <= matrices.LARGEST  # type: ignore[arg-type,operator]
+    return _short(view.shape) is not None
 
 
 def _matrices_in(value: Any) -> Iterator[Matrix]:
@@ -62,15 +69,14 @@ class RowInterpreter(TensorInterpreter):
 
     # ---- reading and writing rows
 
-    def _places(self, view: View) -> tuple[tuple[int, ...], Iterator[tuple[int, ...]]]:
-        shape = tuple(size for size in view.shape if isinstance(size, int))
-        if not _is_short(view):
+    def _places(self, view: View) -> tuple[list[int], Iterator[tuple[int, ...]]]:
+        if (shape := _short(view.shape)) is None:
             raise Refusal(
                 f"{view.buffer.name} needs more subscripts: a kernel computes on elements, and on rows of 1 to "
                 f"{matrices.LARGEST} of them",
                 "Write a loop.",
             )
-        return shape, numpy.ndindex(shape)
+        return shape, numpy.ndindex(*shape)
 
     def value_of(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -121,8 +127,7 @@ class RowInterpreter(TensorInterpreter):
 
     def _new_tensor(self, type: TensorType, fill: Any, is_typed: bool) -> Any:
         """A short one that the iterations of a `prange` make is a variable of theirs."""
-        shape = [size for size in type.shape if isinstance(size, int)]
-        if not any(self.independent.values()) or len(shape) < type.rank or not 0 < math.prod(shape) <= matrices.LARGEST:
+        if not any(self.independent.values()) or not (shape := _short(type.shape)):
             return super()._new_tensor(type, fill, is_typed)
         fill = _typed(fill, type.dtype) if is_typed or not type.dtype.is_float else values.as_float(fill)
         return Matrix.of([fill] * math.prod(shape), shape)
@@ -162,6 +167,9 @@ class RowInterpreter(TensorInterpreter):
         if not _is_array(owner):
             return super().attribute(owner, name)
         is_view = isinstance(owner, View)
+        if is_view and name == "new_tensor":
+            dtype = self.attribute(owner, "dtype")
+            return Method(functools.partial(self._applied, matrices.METHODS["clone"], dtype=dtype))
         if is_view and (name == "clone" or not _is_short(owner) or (name in _REDUCTIONS and not owner.leading)):
             return super().attribute(owner, name)
         if name in ("T", "mT"):
@@ -170,8 +178,6 @@ class RowInterpreter(TensorInterpreter):
             return Method(functools.partial(self._applied, matrices.METHODS[name], owner))
         if name in library.METHODS and name != "item":
             return Method(functools.partial(self._on_each, library.METHODS[name], owner))
-        if name == "new_tensor":
-            return Method(functools.partial(self._applied, matrices.METHODS["clone"]))
         return owner.shape if name == "shape" and not is_view else super().attribute(owner, name)
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -196,7 +202,7 @@ class RowInterpreter(TensorInterpreter):
         given = {key: value for key, value in (*enumerate(args), *kwargs.items()) if value is not None}
 
         def one(*parts: Any) -> Any:
-            own = dict(zip(given, parts, strict=True))
+            own = dict(zip(given, map(values.scalar, parts) if len(parts) == 1 else parts, strict=True))
             return function(self, *map(own.get, range(len(args))), **{key: own.get(key) for key in kwargs})
 
         return matrices.each(one, *map(self.value_of, given.values()))
@@ -204,9 +210,11 @@ class RowInterpreter(TensorInterpreter):
     # ---- changing a variable's matrix
 
     def assign(self, target: ast.expr, value: Any) -> None:
-        root, subscripts = target, []
+        subscripts: list[ast.expr] = []
+        root = target
         while isinstance(root, ast.Subscript):
-            root, subscripts = root.value, [root.slice, *subscripts]
+            subscripts.insert(0, root.slice)
+            root = root.value
         if not subscripts or not isinstance(root, ast.Name) or not isinstance(old := self.lookup(root.id), Matrix):
             return super().assign(target, value)
         self._check_unshared(root.id, old)

@@ -249,6 +249,12 @@ def test_what_has_a_gradient(monkeypatch):
         assert not constant.requires_grad
 
 
+def test_forward_mode_is_refused():
+    compiled = kcompile.compile(lambda x: torch.func.jvp(kcompile.kernel(constructs.branches), (x,), (x,)))
+    with pytest.raises(kcompile.CompileError, match=r"(?s)forward-mode.*kernel_constructs.py:\d+"):
+        compiled(floats(3))
+
+
 def test_a_leaf_is_not_overwritten():
     x = floats(3).requires_grad_()
     before = x.detach().clone()

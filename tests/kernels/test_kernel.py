@@ -172,6 +172,24 @@ def ragged_total(starts, columns, x, out):
     out[0], out[1] = total, peak
 
 
+def copies_a_total(starts, columns, x, out):
+    for row in prange(len(out)):
+        total = latest = x[row] * 1
+        for step in range(17):
+            for k in range(starts[row], starts[row + 1]):
+                total = total + x[columns[k]] / (step + 1)
+                latest = total
+        out[row] = latest
+
+
+def sums_in_a_range(x, out):
+    for i in range(len(x)):
+        total = 0.0
+        for j in range(x.shape[1]):
+            total += x[i, j]
+        out[i] = total
+
+
 def csr():
     return torch.tensor([0, 3, 3, 4, 9]), torch.randint(4, (9,)), torch.randn(4), torch.randn(4)
 
@@ -185,6 +203,8 @@ CASES = {
     sparse_rows: csr,
     sparse_transposed: csr,
     ragged_total: csr,
+    copies_a_total: csr,
+    sums_in_a_range: lambda: (torch.randn(3, 20), torch.empty(3)),
     scatters: lambda: (
         torch.randint(-6, 6, (40,)),
         torch.randn(40),
@@ -227,6 +247,10 @@ def test_sizes_change_without_recompiling(function):
             target="cpu",
         )
     assert kcompile.compilations(compiled) == 2
+
+
+def test_a_sum_that_is_read_later_may_run_in_any_order():
+    assert "loops.while" not in kcompile.emit(kcompile.kernel(sums_in_a_range), "loops", *CASES[sums_in_a_range]())
 
 
 def test_no_update_is_lost_between_threads():

@@ -40,7 +40,9 @@ def changes_elements(x, index):
         for k in range(3):
             local[1, k] += x[i, k] * local[0, index[i]].clone()
         local *= 2
-        out[i] = local
+        mixed, typed = torch.tensor([1, 0.5, 2]), x.new_tensor([0, 0, 0])
+        mixed[0] = typed[1] = 0.25
+        out[i] = local + mixed + typed
     return out
 
 

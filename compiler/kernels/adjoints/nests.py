@@ -123,9 +123,9 @@ def _sum(tensor: SSAValue, terms: dict[_Place, list[Slope]], start: SSAValue | N
     """Where each element has one term and there is nothing to add to, the terms are simply stored."""
     type, totals = cotangent_type(tensor), {place: total(terms[place]) for place in _by_rows(terms)}
     loops, _ = next(iter(totals))
-    row = type.shape[len(loops) :]
-    if start is None and tuple(loop.extent for loop in loops) == type.shape[: len(loops)]:
-        if sizes.product(row) == len(totals) and all(isinstance(size, int) for size in row):
+    row = [size for size in type.shape[len(loops) :] if isinstance(size, int)]
+    if start is None and (*(loop.extent for loop in loops), *row) == type.shape:
+        if sizes.product(row) == len(totals):
             if totals.keys() == {(loops, (*loops, *at)) for at in itertools.product(*map(range, row))}:
                 return Result(type, [Update(*place, each.or_zero) for place, each in totals.items()])
     return Result(type, [_addition(*place, each) for place, each in totals.items()], "add", start or 0.0)

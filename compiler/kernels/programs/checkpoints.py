@@ -58,7 +58,7 @@ def _counted(steps: Steps, loop: Repeat) -> Size:
 
 
 def segment_length(steps: Steps, kept: Checkpoints) -> Size:
-    return steps.named(sizes.maximum(sizes.ceil_divide(kept.most, kept.count), 1))
+    return steps.named(sizes.maximum(sizes.ceil_divide(kept.most, kept.capacity), 1))
 
 
 def sweep(steps: Steps, loop: Repeat, kept: Checkpoints) -> None:

@@ -164,7 +164,7 @@ class Checkpoints(NamedTuple):
 
     most: Size
     """The loop makes at most this many trips."""
-    count: Size
+    capacity: Size
     """How many checkpoints there is room for."""
     stacks: dict[SSAValue, SSAValue]
     """For each variable, its values at the checkpoints."""
