@@ -133,7 +133,7 @@ def main():
         deadline, commands = time.monotonic() + options.seconds, stages(options.target, results)[name]
         with open(results / f"{name}.log", "wb") as log, open(results / "summary.md", "a", buffering=1) as summary:
             for command in commands or [None]:
-                spelled = " ".join(command or [name]).replace(PYTHON, "python")
+                spelled = " ".join(command or ["nothing"]).replace(PYTHON, "python")
                 print(f"== {name}: {spelled}", flush=True)
                 outcome = run(command, deadline - time.monotonic(), environment, log) if command else "needs a GPU"
                 lines.append(f"- {name} on {options.target}: {outcome}. `{spelled}`")

@@ -29,7 +29,7 @@ def scatter(reducer, rows):
     return scattered
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.large), "sm_90"])
 @pytest.mark.parametrize(
     "reducer, dtype", [("sum", "f16"), ("sum", "f32"), ("sum", "f64"), ("sum", "i64"), ("amax", "f32"), ("amin", "i32")]
 )

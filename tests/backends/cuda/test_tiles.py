@@ -32,7 +32,7 @@ def kernels(compiled, arguments, target):
     "width, hidden, dtype, arch",
     [
         (16, 40, torch.float32, "sm_90"),
-        (7, 13, torch.float64, "sm_80"),
+        pytest.param(7, 13, torch.float64, "sm_80", marks=large),
         pytest.param(7, 13, torch.float32, "sm_90", marks=large),
         pytest.param(64, 64, torch.float32, "sm_80", marks=large),
         pytest.param(130, 140, torch.float32, "sm_90", marks=large),

@@ -40,3 +40,28 @@ host.func @can_fault(%flag: i1, %index: i64, %x: !tensor.of<f32[4], cpu>) {
 // CHECK-NEXT: host.check
 // CHECK-NEXT: host.return
 // BARE: host.call is not followed by host.check
+
+// -----
+
+// A product takes any values. What it made of bad ones must not reach an argument, though.
+host.func @overdue(%index: i64, %x: !tensor.of<f32[4, 4], cpu>) {
+  host.launch @check into () {
+    loops.nest () {
+      %row = loops.bound raise %index < 4
+    }
+  }
+  %square = host.call "aten.mm.default"(%x, %x) : !tensor.of<f32[4, 4], cpu>
+  host.launch @fill into (%x) {
+    %zeros = loops.nest (set from 0.0) : !tensor.of<f32[4, 4], cpu> {}
+  }
+  host.return
+}
+// CHECK-LABEL: @overdue
+// CHECK:      host.check
+// CHECK-NEXT: %square = host.call
+// CHECK-NEXT: host.check
+// CHECK-NEXT: host.wait
+// CHECK-NEXT: host.launch @fill
+// CHECK:      host.check
+// CHECK-NEXT: host.return
+// BARE: host.launch is not followed by host.check
