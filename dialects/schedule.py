@@ -63,6 +63,7 @@ class Way(StrEnum):
     APART = auto()  # one lane after another
     TABLE = auto()  # by choosing among all the elements of a tiny tensor
     ROWS = auto()  # with one load a lane for this read and its neighbours, such as a point's coordinates
+    REPEATED = auto()  # with one short load, each element of which stands for several lanes in a row
     INTERLEAVED = auto()  # with one store for this update and the neighbours that fill its gaps
     RUNS = auto()  # with the lanes of a sorted run combined in registers first
 
@@ -178,6 +179,7 @@ class OpPlan(Plan):
     wide: bool = False  # that register, or a scan's, is f64
     owner: bool = False  # this bound gives the row that decides which thread runs the iteration
     skips: int = 0  # so many ops before a select give one of its choices, and run only if a lane takes that
+    narrow: bool = False  # a repeated read stays a short vector, and so does what is computed from such alone
     at_once: bool = False  # an update is made where it stands, and not with the others at the end of its block
     each_lane: bool = False  # a prefetch is made for one lane after another
 

@@ -27,6 +27,17 @@ def lane_step(
     return step if isinstance(step, int) else None
 
 
+def repeats(op: scalars.AccessOp, lane: SSAValue | None, varies: Callable[[SSAValue], bool]) -> tuple[int, int] | None:
+    """If each so many lanes, a power of two, reach one element: that number, and the step to the next element."""
+    for (atom, *others), step in ((monomial, step) for monomial, step in sizes.terms(op.offset).items() if monomial):
+        if isinstance(atom, sizes.FloorDiv) and isinstance(slot := atom.operands[0], Slot) and not others:
+            count = atom.operands[1]
+            if op.indices[slot.position] is lane and isinstance(count, int) and count.bit_count() == 1:
+                is_alone = op.mask is None and lane_step(op, op.offset - step * atom, lane, varies) == 0
+                return (count, step) if is_alone else None
+    return None
+
+
 def distance(first: scalars.AccessOp, second: scalars.AccessOp) -> int | None:
     """How many elements after the first access the second one lies, if that is fixed and they share a mask."""
     if isinstance(first, loops.UpdateOp) and isinstance(second, loops.UpdateOp):

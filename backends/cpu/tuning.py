@@ -10,7 +10,7 @@ from kcompile.backends.cpu import machine
 
 def costs() -> Costs:
     """A kernel has several tensors, so one stays cached if it takes a quarter of the last level."""
-    return Costs(cache_bytes=machine.caches()[3] // 4, tiles_rows=True)
+    return Costs(cache_bytes=machine.caches()[3] // 4, head_widths=HEAD_WIDTHS, tiles_rows=True)
 
 
 def streamed_bytes() -> int:
@@ -66,6 +66,7 @@ SCATTERED_PER_COLUMN = 2  # A scatter that spreads a product's row further than 
 
 # ---- Sorting a scatter's index ----
 NARROWEST_SORTED_ROW = 128  # Bytes. Sorting costs about 2 ns a key, which a row of two cache lines repays.
+NARROWEST_FOLDED_ROW = 16  # Where the index is sorted anyway. A shorter row leaves most of a vector idle.
 MOST_ROWS_PER_KEY = 4  # Every destination row is visited, so most should have something coming.
 KEYS_PER_THREAD = 8192  # Fewer do not pay for waking a thread.
 
@@ -78,6 +79,7 @@ WORTH_KEEPING = 5  # A value that costs this much is kept for the next pass over
 SHORT, SHORTISH = 4, 9  # Loops this short are always unrolled; up to the second length, if that comes out cheaper.
 LONG_FOLD = 256  # Copies of a fold this long compete for registers.
 MOST_HEADS = 16  # A loop this short around a ragged fold is unrolled, so that the indices are walked once.
+HEAD_WIDTHS = (2, 4, 8, 16)  # Several heads this wide fit into one step of a loop with lanes.
 MOST_UNROLLED_NODES, MOST_JAMMED_NODES = 1500, 300  # LLVM's time grows faster than its input.
 WORTH_SHARING = 16  # Nodes of a gather's address. A shorter one costs less than storing to all channels in turn.
 THINNEST_BORDER = 8  # A border narrower than a vector stays a mask.

@@ -65,6 +65,7 @@ class Arithmetic(Function):
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
         lanes = max(condition.lanes, then.lanes, otherwise.lanes)
         choices = f"{self.splat(then, lanes)}, {self.splat(otherwise, lanes)}"
+        condition = condition if condition.lanes == 1 else self.splat(condition, lanes)
         return self.value(f"select {condition}, {choices}", then.dtype, lanes)
 
     def all_of(self, *conditions: Value) -> Value:

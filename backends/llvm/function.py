@@ -156,10 +156,13 @@ class Function:
     # ---- Lanes ----
 
     def splat(self, value: Value, lanes: int) -> Value:
+        """With each element repeated, to fill so many lanes."""
         if value.lanes == lanes:
             return value
         if value.known is not None:
             return constant(value.known, value.dtype, lanes)
+        if value.lanes > 1:
+            return self.shuffle(value, None, [lane * value.lanes // lanes for lane in range(lanes)])
         one = self.register(f"insertelement <1 x {value.type}> poison, {value}, i64 0")
         instruction = (
             f"shufflevector <1 x {value.type}> {one}, <1 x {value.type}> poison, <{lanes} x i32> zeroinitializer"

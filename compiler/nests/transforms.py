@@ -227,6 +227,28 @@ def merged_fold(fold: Fold) -> Node | None:
     )
 
 
+def divided_afterwards(fold: Fold) -> Node | None:
+    """A sum weighted by a softmax, `sum(e / z * v)`, as `sum(e * v) / z`, which shares its loop with `z = sum(e)`.
+
+    The weights must be exponentials from which a maximum has been taken away, so that the sum cannot overflow sooner.
+    """
+    if fold.combiner != "add" or not isinstance(term := fold.value, Apply) or term.function != "mul":
+        return None
+
+    def beside(combiner: str, node: Node) -> list[Fold]:
+        folds = (other for other in walk(node) if isinstance(other, Fold) and other.combiner == combiner)
+        return [other for other in folds if (other.start, other.stop) == (fold.start, fold.stop)]
+
+    for weight, value in (term.operands, term.operands[::-1]):
+        if isinstance(weight, Apply) and weight.function == "div" and fold.variable not in weight.operands[1].free:
+            raised, total = weight.operands
+            is_bounded = isinstance(raised, Apply) and raised.function == "exp" and beside("max", raised)
+            if is_bounded and any(other.value is raised for other in beside("add", total)):
+                whole = build.fold("add", fold.variable, raised * value, fold.start, fold.stop)
+                return build.select(build.non_negative(fold.stop - fold.start - 1), whole / total, 0.0)
+    return None
+
+
 def unrolled_fold(fold: Fold) -> Node | None:
     """The fold as straight-line code, or None where that would lose a check."""
     assert isinstance(fold.variable.extent, int) and not fold.is_ragged

@@ -11,7 +11,7 @@ from kcompile.backends.cpu.emit import loads, stores
 from kcompile.backends.cpu.emit.lanes import LaneIndices, Piece, VectorStep
 from kcompile.backends.cpu.emit.loads import Place
 from kcompile.backends.cpu.emit.stores import Write
-from kcompile.backends.llvm.function import Value, constant, spell_type, stored
+from kcompile.backends.llvm.function import Value, constant, constants, spell_type, stored
 from kcompile.dialects import loops, primitives, procedures, scalars, schedule
 from kcompile.dialects.schedule import OpPlan, Way
 from kcompile.dialects.types import DType, dtype_of
@@ -50,7 +50,11 @@ class VectorMemory:
             (stores.write_atomically if is_shared else stores.write)(code, write)
 
     def read(self, op: scalars.ReadOp | procedures.LoadOp, step: VectorStep) -> None:
-        code, place, way = self.code, self.place(op, step), OpPlan.of(op).way if step.lanes > 1 else Way.DIRECT
+        code, way = self.code, OpPlan.of(op).way if step.lanes > 1 else Way.DIRECT
+        if way is Way.REPEATED:
+            step.values[op.result] = self.repeated(op, step)
+            return
+        place = self.place(op, step)
         if way is Way.TABLE and isinstance(count := op.accessed.numel, int):
             step.values[op.result] = loads.look_up(code, place, count)
         elif way is Way.ROWS and isinstance(op, scalars.ReadOp) and len(row := neighbours.row_of(op)) > 1:
@@ -61,6 +65,21 @@ class VectorMemory:
             self.came_along |= row.keys() - {op}
         else:
             step.values[op.result] = loads.read(code, place, _mask(op, step))
+
+    def repeated(self, op: scalars.AccessOp, step: VectorStep) -> Value:
+        """A step starts at a multiple of its lanes, and so where a repetition does, or inside one that outlasts it."""
+        code, found = self.code, neighbours.repeats(op, step.variable, lambda index: step.values[index].lanes > 1)
+        assert found is not None
+        starts, apart = range(0, step.lanes, found[0]), found[1]
+        first = self.indices.value(op, op.offset, step, first_lane=True)
+        place = Place(self.frame.pointers[op.operands[0]], op.accessed.dtype, first)
+        if (count := len(starts)) > 1:
+            place = place._replace(step=apart, lanes=count, live=step.tail and code.shuffle(step.tail, None, starts))
+            if abs(apart) > neighbours.LONGEST_STRIDE:
+                offsets = code.apply("add", first, constants([apart * lane for lane in range(count)], DType.I64))
+                place = place._replace(offset=offsets, step=None)
+        value = loads.read(code, place, None)
+        return value if OpPlan.of(op).narrow else code.splat(value, step.lanes)
 
     def kept(self, op: schedule.KeepOp | schedule.RecallOp, dtype: DType, step: VectorStep) -> str:
         """This iteration's address in the row."""
@@ -94,6 +113,7 @@ class VectorMemory:
         code, (step,), writes = self.code, steps, {}
         for op in ops:
             plan, value, mask = OpPlan.of(op), step.values[op.value], code.both(_mask(op, step), step.tail)
+            value = value if value.lanes == 1 else code.splat(value, step.lanes)
             if plan.held:
                 value = code.splat(value, step.lanes)
                 self.accumulate(step.pieces[-plan.held], op, op.combiner, value, mask, plan.wide, step)

@@ -58,6 +58,34 @@ def _store_early(kernel: Kernel) -> None:
                     OpPlan.amend(update, at_once=True)
 
 
+def _keep_narrow(loop: loops.LoopOp) -> None:
+    """Only arithmetic, folds and stores can take a vector whose elements each stand for several lanes."""
+    reads = [op for op in loop.walk() if isinstance(op, scalars.ReadOp) and OpPlan.of(op).way is Way.REPEATED]
+    pending = [op.result for op in reads]
+    seen = set(pending)
+    while pending:
+        for use in pending.pop().uses:
+            user, parent = use.operation, use.operation.parent_op()
+            if (
+                isinstance(user, loops.YieldOp)
+                and isinstance(parent, loops.FoldOp)
+                and not LoopPlan.of(parent).each_lane
+            ):
+                results = [parent.results[use.index]] * (parent is not loop)
+            elif isinstance(user, scalars.ApplyOp | schedule.KeepOp) or (
+                isinstance(user, loops.UpdateOp) and use.index == 0
+            ):
+                results = list(user.results)
+            else:
+                return
+            if any(LoopPlan.of(outer).each_lane for outer in races.loops_around(user)):
+                return
+            pending += [value for value in results if value not in seen]
+            seen.update(results)
+    for op in reads:
+        OpPlan.amend(op, narrow=True)
+
+
 @dataclass
 class _Lanes:
     """The inside of a loop with lanes, or of none. `varying` are the values that differ between the lanes."""
@@ -94,6 +122,8 @@ class _Lanes:
         if isinstance(op, loops.LoopOp):
             plan = LoopPlan.of(op)
             (_Lanes(op) if plan.lanes > 1 else _Lanes() if plan.each_lane else self).block(op.body.block)
+            if plan.lanes > 1:
+                _keep_narrow(op)
             terms = op.yielded if isinstance(op, loops.FoldOp) else ()
             self.varying.update(total for total, term in zip(op.results, terms, strict=True) if term in self.varying)
             return plan.each_lane
@@ -101,7 +131,10 @@ class _Lanes:
             self.varying.update(op.body.block.args)
             self.block(op.body.block)
         elif isinstance(op, scalars.ReadOp):
-            if (step := self.step(op)) is None:
+            step = self.step(op)
+            if step is None and self.loop and neighbours.repeats(op, self.loop.variable, self.varying.__contains__):
+                OpPlan.amend(op, way=Way.REPEATED)
+            elif step is None:
                 is_row = len(neighbours.row_of(op)) > 1
                 OpPlan.amend(op, way=Way.TABLE if neighbours.is_table(op) else Way.ROWS if is_row else Way.APART)
             return step != 0

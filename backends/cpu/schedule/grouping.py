@@ -25,7 +25,6 @@ from kcompile.backends.cpu.tiling.stages import follows_a_product
 from kcompile.dialects import host, loops, primitives, scalars, sizes
 from kcompile.dialects.host import hints_around
 from kcompile.dialects.queries import outermost, runs_on
-from kcompile.dialects.sizes import Size
 from kcompile.dialects.syntax import line_of
 from kcompile.dialects.types import DType, TensorType
 from kcompile.nests import build, transforms
@@ -33,6 +32,7 @@ from kcompile.nests.nest import Nest, Result, Update, tabulate
 from kcompile.nests.reader import read_nest
 from kcompile.nests.rewriting import Rewrite
 from kcompile.nests.scalars import TRUE, Bound, Constant, Coordinate, Node, Read, Var, at_line, bounds_in
+from kcompile.nests.sorted_rows import given
 from kcompile.nests.writer import replace_nest, write_nest
 
 
@@ -59,16 +59,18 @@ class GroupScatters(ModulePass):
                 nest = read_nest(nest_op)
                 # Tiles take the rows in their own order, and then need no tensor of them all.
                 if (rows := _as_rows(nest.results[0])) and not follows_a_product(nest_op, nest):
-                    if _may_touch_few_rows(nest_op, rows):
-                        continue
-                    scatters.setdefault((nest_op.parent, rows.key), []).append((nest_op, nest, rows))
+                    if not _may_touch_few_rows(nest_op, rows):
+                        scatters.setdefault((nest_op.parent, rows.key), []).append((nest_op, nest, rows))
         for found in scatters.values():
             first, hints = found[0][0], hints_around(found[0][0])
             if not any(_pays(rows, nest.results[0], hints) for _, nest, rows in found):
                 continue
             # With the index sorted, a count is the length of a group.
+            # And short rows, such as a softmax's for each head, can then be summed where they are needed.
             chosen = [
-                (op, rows) for op, nest, rows in found if _pays(rows, nest.results[0], hints) or _counts(op, rows)
+                (op, rows)
+                for op, nest, rows in found
+                if _row_bytes(rows, nest.results[0], hints) >= tuning.NARROWEST_FOLDED_ROW or _counts(op, rows)
             ]
             with at_line(line_of(first)):
                 group = _group(chosen[0][1], chosen[0][0])
@@ -83,11 +85,8 @@ class GroupScatters(ModulePass):
 
 def _may_touch_few_rows(op: loops.NestOp, rows: _Rows) -> bool:
     """Whether it updates a tensor in place, and a later call may reach only a few of its rows. A gather visits all."""
-    if not isinstance(op.inits[0], SSAValue) or sizes.non_negative(
-        tuning.MOST_ROWS_PER_KEY * rows.edge.extent - rows.key.size
-    ):
-        return False
-    return _outlasts_the_block(op.results[0])
+    is_always_dense = sizes.non_negative(tuning.MOST_ROWS_PER_KEY * rows.edge.extent - rows.key.size)
+    return isinstance(op.inits[0], SSAValue) and not is_always_dense and _outlasts_the_block(op.results[0])
 
 
 def _outlasts_the_block(value: SSAValue) -> bool:
@@ -138,9 +137,12 @@ def _as_rows(result: Result) -> _Rows | None:
     return rows if fits and key.size == result.type.shape[dimension] else None
 
 
+def _row_bytes(rows: _Rows, result: Result, hints: Mapping[str, int]) -> int:
+    return sizes.estimate(result.type.strides[rows.dimension], hints) * result.type.dtype.itemsize
+
+
 def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
-    type = result.type
-    row_bytes = sizes.estimate(type.strides[rows.dimension], hints) * type.dtype.itemsize
+    row_bytes = _row_bytes(rows, result, hints)
     groups, keys = sizes.estimate(rows.key.size, hints), sizes.estimate(rows.edge.extent, hints)
     is_large = not isinstance(rows.key.size, int) or (
         groups * row_bytes >= tuning.smallest_sorted_destination() and groups >= 64
@@ -149,11 +151,6 @@ def _pays(rows: _Rows, result: Result, hints: Mapping[str, int]) -> bool:
     if rows.was_nested and keys > tuning.MOST_ROWS_PER_KEY * groups:
         return False
     return row_bytes >= tuning.NARROWEST_SORTED_ROW and is_large and groups <= tuning.MOST_ROWS_PER_KEY * keys
-
-
-def given(tensor: SSAValue, at: Size, limit: Size) -> Size:
-    """An index that the compiler made, and that needs no check."""
-    return build.bound(build.read(tensor, [at]), limit, "given")
 
 
 def _group(rows: _Rows, before: loops.NestOp) -> loops.GroupOp:

@@ -66,6 +66,16 @@ def _one_for_each_line(reads: Sequence[Read]) -> Iterator[Read]:
             yield read
 
 
+def _own(variable: Var, roots: Sequence[Node]) -> list[Node]:
+    """Without what lies in earlier folds, whose variables may have the same name."""
+    inside, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in inside and variable in node.free:
+            inside.add(node)
+            pending += node.operands
+    return [node for node in walk(*roots) if node in inside]
+
+
 class Prefetcher:
     def __init__(self, nest: Nest, hints: Mapping[str, int]) -> None:
         self.hints = hints
@@ -147,7 +157,7 @@ class Prefetcher:
     def gathered_rows(self, variable: Var, roots: Sequence[Node]) -> Iterator[Read]:
         if not self.has_rows:
             return
-        nodes = walk(*roots)
+        nodes = _own(variable, roots)
         inner = {node.variable for node in nodes if isinstance(node, Fold)} | self.inside.get(variable, set())
         nodes += [
             read for around, read in self.scattered if variable in around and {TRUE, *roots} >= set(read.operands)

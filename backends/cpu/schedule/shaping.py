@@ -17,7 +17,7 @@ from kcompile.dialects import sizes
 from kcompile.dialects.types import type_of
 from kcompile.nests import splitting, transforms
 from kcompile.nests.nest import Nest, Update
-from kcompile.nests.scalars import TRUE, Fold, Node, Read, Scan, Var, bounds_in, walk
+from kcompile.nests.scalars import TRUE, Bound, Fold, Node, Read, Scan, Var, bounds_in, walk
 
 
 def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
@@ -25,6 +25,7 @@ def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
     _accumulate_flags(nest)
     _share_addresses(nest)
     transforms.rewrite_folds(nest, lambda fold: splitting.split_fold(fold, tuning.THINNEST_BORDER))
+    transforms.rewrite_folds(nest, transforms.divided_afterwards)
     splitting.split_at_masks(nest, tuning.THINNEST_BORDER)
     splitting.loosen_masks(nest)
     skipping.expose_masks(nest)
@@ -39,6 +40,11 @@ def shapes(nest: Nest, hints: Mapping[str, int]) -> Iterator[Nest]:
         if any(isinstance(node, Fold) and node.is_ragged for node in nest.nodes()):
             # First, since the other shapes look good enough, though they walk the indices once for each head.
             ways.insert(0, (tuning.MOST_HEADS, True))
+    if pair := _heads_and_width(nest):
+        shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
+        _unroll_folds(shaped, tuning.SHORT)
+        _merge(shaped, *pair)
+        yield shaped
     for longest, jams in ways:
         shaped = replace(nest, results=[copy.copy(result) for result in nest.results])
         _unroll(shaped, longest, jams)
@@ -102,14 +108,28 @@ def _transposed(nest: Nest) -> tuple[Var, int] | None:
     return None
 
 
-def _unroll(nest: Nest, longest: int, jams: bool) -> None:
-    """With `jams`, the innermost loop stays for the lanes, and the copies of its folds come to share one loop."""
+def _heads_and_width(nest: Nest) -> tuple[Var, Var] | None:
+    """Two innermost loops around a ragged fold, of which the first alone decides some of its values.
 
+    As one loop, they walk the indices once, and those values are computed for several heads in one vector.
+    """
+    nodes = nest.nodes()
+    if any(update.is_scatter for update in nest.updates) or not any(isinstance(n, Fold) and n.is_ragged for n in nodes):
+        return None
+    for heads, width, users in _neighbours(nest):
+        is_innermost = all(update.loops[1:] == (heads, width) for update in users)
+        if is_innermost and isinstance(heads.extent, int) and width.extent in tuning.HEAD_WIDTHS:
+            if not any(isinstance(node, Bound) and node.free & {heads, width} for node in nodes):
+                return heads, width
+    return None
+
+
+def _unroll_folds(nest: Nest, longest: int) -> None:
     def fold(node: Fold) -> Node | None:
         extent, inside = node.variable.extent, walk(node.value)
         if (
             not isinstance(extent, int)
-            or extent > (tuning.SHORT if jams else longest)
+            or extent > longest
             or node.is_ragged
             or extent * len(inside) > tuning.MOST_UNROLLED_NODES
         ):
@@ -117,6 +137,11 @@ def _unroll(nest: Nest, longest: int, jams: bool) -> None:
         return None if _repeats_a_long_fold(node.variable, inside) else transforms.unrolled_fold(node)
 
     transforms.rewrite_folds(nest, fold)
+
+
+def _unroll(nest: Nest, longest: int, jams: bool) -> None:
+    """With `jams`, the innermost loop stays for the lanes, and the copies of its folds come to share one loop."""
+    _unroll_folds(nest, tuning.SHORT if jams else longest)
     nodes = nest.nodes()
     overwrites = any(
         update.is_scatter for result in nest.results if result.combiner == "set" for update in result.updates

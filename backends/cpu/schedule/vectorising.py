@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation, SSAValue
 
 from kcompile.backends.cpu import tuning
-from kcompile.backends.cpu.neighbours import LONGEST_STRIDE, interleaved, is_table, lane_step, row_of
+from kcompile.backends.cpu.neighbours import LONGEST_STRIDE, interleaved, is_table, lane_step, repeats, row_of
 from kcompile.dialects import loops, scalars, schedule, sizes
 from kcompile.dialects.primitives import PRIMITIVES
 from kcompile.dialects.schedule import LoopPlan
@@ -192,6 +192,8 @@ class _Lanes:
         self.varying.update(op.results)
         if isinstance(op, scalars.ReadOp):
             step = self.step(op)
+            if step is None and (found := repeats(op, self.loop.variable, self.varying.__contains__)):
+                return 2 if found[1] == 1 else 2 + tuning.GATHER * self.lanes / found[0]
             if step is None:
                 return 8 if is_table(op) else tuning.GATHER * self.lanes / (row := len(row_of(op))) + math.log2(row)
             return max(2 * abs(step) - 1, 1) * self.registers(op.result)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from xdsl.ir import SSAValue
 
-from kcompile.nests import transforms
+from kcompile.nests import sorted_rows, transforms
 from kcompile.nests.nest import Nest, Update
 from kcompile.nests.rewriting import Rewrite, at_element
 from kcompile.nests.scalars import TRUE, Fold, Node, Read, Var, walk
@@ -80,10 +80,16 @@ class Group:
         loops = list(dict.fromkeys(loop for update in self.nest.updates for loop in update.loops))
         if not self.is_closed and (factor := transforms.reshape_factor(found, loops)):
             self.restructure(lambda update: transforms.factored(update, *factor))
+        if any(read.is_key for read in map(sorted_rows.ordered, added) if read):
+            # What the sorted index gathers is then seen to be read once for each row, and may be computed there.
+            transforms.rewrite_folds(self.finish(), sorted_rows.with_its_own_row)
+            self._register_anew()
 
     def restructure(self, change: Callable[[Update], tuple[Rewrite, tuple[Var, ...]] | None]) -> None:
-        self.finish()
-        transforms.rewrite_nest(self.nest, lambda update: [change(update)])
+        transforms.rewrite_nest(self.finish(), lambda update: [change(update)])
+        self._register_anew()
+
+    def _register_anew(self) -> None:
         for tensor in self.reads:
             del self.readers[tensor][self]
         self.reads, self._seen, self.folds = {}, set(), 0

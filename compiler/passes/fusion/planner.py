@@ -171,12 +171,15 @@ class _Planner:
         return None if inlined <= stored else "computing it again at each read would cost more than storing it"
 
     def scalar_penalty(self, read: Read, around: Nesting) -> float:
-        """Inside a ragged fold, what does not vary along the row runs one element at a time."""
+        """Inside a ragged fold, what does not vary along the row runs one element or head at a time."""
         in_ragged = any(fold.is_ragged and fold.variable in read.free for fold in around.folds)
+        if not in_ragged or len(around.loops) < 2 or around.loops[-1] in read.free:
+            return 1
+        is_per_head = len(around.loops) > 2 and around.loops[-2] in read.free
         return (
-            self.costs.machine.scalar
-            if in_ragged and len(around.loops) > 1 and around.loops[-1] not in read.free
-            else 1
+            1
+            if is_per_head and around.loops[-1].extent in self.costs.machine.head_widths
+            else self.costs.machine.scalar
         )
 
     def put_rows_outermost(self, stage: Stage, group: Group) -> None:

@@ -328,3 +328,31 @@ host.func @f20() {
   host.return %y
 }
 // CHECK: {{^}}a race: every block would run a loop without a grid
+
+// -----
+// CHECK: a select may skip only ops without effects, which give just one of its choices
+host.func @skips_what_another_op_needs(%x: !tensor.of<f32[N], cpu>, %m: !tensor.of<bool[N], cpu>) {
+  %y = loops.nest (set) : !tensor.of<f32[N], cpu> {
+    %zero = loops.constant 0.0 : f32
+    loops.for %i < N {
+      %shown = loops.read %m[%i]
+      %element = loops.read %x[%i]
+      %chosen = loops.apply select(%shown, %element, %zero) {schedule = #schedule.op<skips = 1>} : f32
+      %sum = loops.apply add(%chosen, %element) : f32
+      loops.update 0[%i], %sum
+    }
+  }
+  host.return %y
+}
+
+// -----
+// CHECK: a guarded loop does all that it does under one outer mask
+host.func @guarded_without_a_mask(%x: !tensor.of<f32[N], cpu>) {
+  %y = loops.nest (set) : !tensor.of<f32[N], cpu> {
+    loops.for %i < N attributes {schedule = #schedule.loop<guarded>} {
+      %element = loops.read %x[%i]
+      loops.update 0[%i], %element
+    }
+  }
+  host.return %y
+}
