@@ -25,7 +25,7 @@ from kcompile.host.interface import Interface, Parameter
 from kcompile.options import OptionError, Options
 from kcompile.passes import pipeline
 from kcompile.python.capture import Captured, Request, capture, name_of, positional_names
-from kcompile.python.guards import same
+from kcompile.python.guards import Origin, same
 from kcompile.python.history import History
 from kcompile.python.session import Why
 from kcompile.python.stand_ins import Quote
@@ -109,6 +109,8 @@ def _check_whole(captured: Captured, arguments: Arguments) -> None:
     for item in captured.inputs.lifted:
         if item.real is not None and not item.real.is_cpu:
             raise DeviceError(message(f"{item.place.path} is on {item.real.device}, and an export runs on the CPU"))
+        if item.real is not None and item.place.origin is Origin.ARGUMENT:  # It would be taken for a weight.
+            raise _refusal(f"{item.place.path} is in no tuple, list, dict or `__dict__` of the arguments")
         if item.spec is None and (item in captured.results.written or item in captured.results.copied):
             raise _refusal(f"the function writes to {_as_self(item.place.path)}", None, advice)
         if item in captured.results.copied:
@@ -173,7 +175,9 @@ class _Lowering:
             if "tensor" in leaf:
                 item, value = lifted.pop(id(self.arguments.specs[leaf["tensor"]]))
                 is_written = item in self.captured.results.written
-                found[value] = self.parameter(value, path, words, is_read=bool(value.uses), is_written=is_written)
+                found[value] = self.parameter(
+                    value, path, words, is_read=is_written or bool(value.uses), is_written=is_written
+                )
         for item, _ in lifted.values():
             raise _refusal(f"{item.place.path} is a spec that is not among the arguments")
         return found

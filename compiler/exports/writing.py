@@ -23,7 +23,6 @@ from kcompile.options import OptionError
 def export(
     function: Any,
     folder: str | os.PathLike[str],
-    /,
     *args: Any,
     name: str = "model",
     cpu: str | None = None,

@@ -238,9 +238,17 @@ def test_what_cannot_be_exported(function, text, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+class Slotted:
+    __slots__ = ("weight", "__dict__")
+
+    def __init__(self):
+        self.weight = torch.ones(2)
+
+
 @pytest.mark.parametrize(
     "text, args, options",
     [
+        ("x.weight is in no tuple", [Slotted()], {}),
         ("name must be", [spec("f32[2]")], {"name": "../up"}),
         ("cpu must be", [spec("f32[2]")], {"cpu": "z80"}),
         ("sizes maps names", [spec("f32[N]")], {"sizes": {"M": 9}}),
