@@ -17,8 +17,14 @@ class Concrete(ABCMeta):
     __instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
 
 
+class _Result(OpResult):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 class Op(IRDLOperation, metaclass=Concrete):
-    """It has no successors, and no property with a default."""
+    """None of its properties has a default."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     @classmethod
     def create(
@@ -37,10 +43,18 @@ class Op(IRDLOperation, metaclass=Concrete):
         op._operand_uses = uses = tuple([Use(op, position) for position in range(len(values))])
         for value, use in zip(values, uses, strict=True):
             value.add_use(use)
-        op.results = SSAValues([OpResult(type, op, position) for position, type in enumerate(result_types)])
+        op.results = SSAValues([_Result(type, op, position) for position, type in enumerate(result_types)])
         op.properties, op.attributes, op.location = {**properties}, {**attributes}, location or UNKNOWN_LOC
         if successors:
             op.successors = list(successors)
         for region in regions:
             op.add_region(region)
         return op
+
+    def drop_all_references(self) -> None:
+        """Also breaks the cycles among the ops inside it, so that their memory is reused before the next collection."""
+        super().drop_all_references()
+        for block in (block for region in self.regions for block in region.blocks):
+            block._args, op = (), block.first_op
+            while op is not None:
+                op.results, op._prev_op, op = SSAValues(), None, op.next_op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from kcompile.dialects.types import DType
 _ELEMENTS = {DType.BOOL: "i1", DType.F32: "float", DType.F64: "double"}
 
 
+@functools.cache
 def spell_type(dtype: DType, lanes: int = 1) -> str:
     return vector(_ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}", lanes)
 
@@ -52,6 +54,8 @@ class Value(NamedTuple):
 
 
 def _literal(value: Number, dtype: DType) -> str:
+    if dtype.is_signed:
+        return str(int(value))
     if dtype is DType.BOOL:
         return "true" if value else "false"
     if dtype is DType.F16:
@@ -72,6 +76,11 @@ def constants(values: Sequence[Number], dtype: DType) -> Value:
     """A vector with one value for each lane."""
     elements = ", ".join(f"{spell_type(dtype)} {_literal(value, dtype)}" for value in values)
     return Value(f"<{elements}>", dtype, len(values))
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(*order: int) -> str:
+    return str(constants(order, DType.I32))
 
 
 TRUE = constant(True, DType.BOOL)
@@ -179,7 +188,7 @@ class Function:
         if len(order) == 1:
             return self.lane(first, order[0])
         other = second or f"{first.type} poison"
-        return self.value(f"shufflevector {first}, {other}, {constants(order, DType.I32)}", first.dtype, len(order))
+        return self.value(f"shufflevector {first}, {other}, {_positions(*order)}", first.dtype, len(order))
 
     def any(self, mask: Value) -> Value:
         if mask.lanes == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -31,6 +32,11 @@ class Update:
     def roots(self) -> tuple[Node, ...]:
         return (*bounds_in(*self.coordinates), self.mask, self.value)
 
+    @functools.cached_property
+    def nodes(self) -> Sequence[Node]:
+        """All that it computes, operands first."""
+        return walk(*self.roots)
+
     @property
     def is_scatter(self) -> bool:
         return bool(bounds_in(*self.coordinates))
@@ -57,7 +63,7 @@ class Result:
         varying = [at for at, size in zip(update.coordinates, self.type.shape, strict=True) if (at, size) != (0, 1)]
         if len(varying) != len(update.loops) or set(varying) != set(update.loops):
             return False
-        return not any(isinstance(node, Scan) for node in walk(update.value))
+        return not any(isinstance(node, Scan) for node in update.nodes)
 
 
 @dataclass(eq=False)
@@ -74,7 +80,8 @@ class Nest:
         yield from self.checks
 
     def nodes(self) -> list[Node]:
-        return walk(*(root for update in self.updates for root in update.roots))
+        updates = list(self.updates)
+        return list(updates[0].nodes) if len(updates) == 1 else walk(*(root for each in updates for root in each.roots))
 
     def tensors_read(self) -> list[SSAValue]:
         return list(dict.fromkeys(node.tensor for node in self.nodes() if isinstance(node, Read)))

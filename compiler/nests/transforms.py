@@ -32,7 +32,7 @@ def effects(update: Update) -> list[Node]:
     """The nodes that `update` must compute because they can raise: checks, and the inner loops that hold checks."""
     loops, found = set(update.loops), []
     holds_one: set[Node] = set()
-    for node in walk(*update.roots):
+    for node in update.nodes:
         if raises(node) or not holds_one.isdisjoint(node.operands):
             if node.free <= loops and (raises(node) or isinstance(node, Fold | Final)):
                 found.append(node)
@@ -48,7 +48,7 @@ def check_of(node: Node, loops: Sequence[Var]) -> Update:
 def lost_checks(before: Iterable[Node], after: Update) -> list[Update]:
     """Checks for what can raise in `before` and was simplified out of `after`."""
     wanted = [effect for node in before for effect in effects(Update(after.loops, (), node))]
-    present = set(walk(*after.roots)) if wanted else set()
+    present = set(after.nodes) if wanted else set()
     return [check_of(node, after.loops) for node in dict.fromkeys(wanted) if node not in present]
 
 
@@ -103,7 +103,7 @@ def expressions(updates: Iterable[Update]) -> Iterator[Size]:
 
 
 def scanned(update: Update) -> set[Var]:
-    return {node.variable for node in walk(*update.roots) if isinstance(node, Scan)}
+    return {node.variable for node in update.nodes if isinstance(node, Scan)}
 
 
 # ---- Reshapes: a loop over `i` that reads at `i // 3` and `i % 3` is two loops. ----
