@@ -157,6 +157,8 @@ class _Lanes:
         self.loop = loop
         self.lanes = lanes
         self.varying: set[SSAValue] = {loop.variable}
+        self.repeated: dict[SSAValue, int] = {}
+        """How many lanes in a row share each element of a value."""
         self.updates: dict[Block, dict[object, loops.UpdateOp]] = {}
         self.apart: dict[Operation, _Plan] = {}
         """The folds that had better run for one lane after another."""
@@ -173,6 +175,8 @@ class _Lanes:
             if self.varying.isdisjoint(op.operands):
                 cost = self.chooser.trips(op) * (self.block(op.body.block) + tuning.LOOP + len(op.results))
             self.varying.update(op.results)
+            if isinstance(op, loops.FoldOp):
+                self.repeated.update(zip(op.results, (self.repeated.get(term, 1) for term in op.yielded), strict=True))
             return self.cheaper_apart(op, cost) if isinstance(op, loops.FoldOp) else cost
         if isinstance(op, loops.WhileOp):
             self.varying.update((*op.body.block.args, *op.results))
@@ -193,6 +197,7 @@ class _Lanes:
         if isinstance(op, scalars.ReadOp):
             step = self.step(op)
             if step is None and (found := repeats(op, self.loop.variable, self.varying.__contains__)):
+                self.repeated[op.result] = found[0]
                 return 2 if found[1] == 1 else 2 + tuning.GATHER * self.lanes / found[0]
             if step is None:
                 return 8 if is_table(op) else tuning.GATHER * self.lanes / (row := len(row_of(op))) + math.log2(row)
@@ -202,7 +207,9 @@ class _Lanes:
             by_shift = isinstance(divisor, scalars.ConstantOp) and int(divisor.value.data).bit_count() == 1
             if dtype_of(op.result) is DType.I64 and not by_shift:
                 return (self.chooser.scalar(op) + 2) * self.lanes
-        return self.chooser.scalar(op) * self.registers(*op.results, *op.operands)
+        share = self.repeated[op.results[0]] = min(self.repeated.get(x, 1) for x in op.operands if x in self.varying)
+        # A step is then widened to about four vectors, for which one short vector does.
+        return self.chooser.scalar(op) * self.registers(*op.results, *op.operands) / min(share, 4)
 
     def cheaper_apart(self, fold: loops.FoldOp, together: float) -> float:
         """A dot product of gathered rows has lanes along the row, and the maths after it along the rows."""

@@ -32,7 +32,7 @@ def test_it_is_a_sort_and_one_kernel_with_two_walks(heads, width, dtype, process
     check(attend, *given, target="cpu", kernels=2)
     program = kcompile.emit(attend, "host", *given)
     assert program.count("loops.fold") == 2
-    # Very narrow heads are cheaper with the heads alone in the lanes.
+    # Very narrow heads may be cheaper with the heads alone in the lanes.
     assert width < 8 or "way = repeated, narrow" in program
 
 
