@@ -89,7 +89,7 @@ def exported(
     with LOCK, progress.compilation(name_of(function), "an export"):
         captured = capture(Request(name_of(function), flat, *given, history, target, is_rehearsal=True))
         _check_whole(captured, arguments)
-        with private.without_modes(), pipeline.compiling():
+        with private.without_modes(), pipeline.compiling(), progress.stage("generating code"):
             return _Lowering(captured, arguments, backend).run(name)
 
 

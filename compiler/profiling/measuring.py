@@ -1,9 +1,11 @@
-"""`profile`. The original, the compiled function, and the compiled function under a stopwatch take turns."""
+"""`profile`. The original, the compiled function, and the compiled function under a stopwatch take turns.
+
+Each figure is the least of its rounds: a slow model has only a few, and other work on the machine can only add time.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -61,9 +63,9 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
         machine = "a simulator, whose times say nothing of a GPU"
     named = function if theirs is None else theirs
     name = str(getattr(named, "__name__", type(named).__name__))
-    eager_seconds = statistics.median(totals[theirs]) if theirs is not None else None
+    eager_seconds = min(totals[theirs]) if theirs is not None else None
     rows.sort(key=lambda row: -row.seconds)
-    return Profile(name, rows, statistics.median(totals[ours]), eager_seconds, machine)
+    return Profile(name, rows, min(totals[ours]), eager_seconds, machine)
 
 
 def _both_forms(function: Any) -> tuple[Any, Any]:
@@ -158,7 +160,7 @@ def _without_history(argument: Any) -> Any:
 
 def _row(key: Key, counted: Stopwatch, watches: Sequence[Stopwatch], peaks: Peaks) -> Row:
     probe, work = counted.probes[key[0]], counted.work.get(key, [])
-    seconds = statistics.median(watch.seconds.get(key, 0.0) for watch in watches)
+    seconds = min(watch.seconds.get(key, 0.0) for watch in watches)
     shares: Sequence[float | None] = (None, None)
     if probe.kind in ("kernel", "library") and seconds:
         shares = [sum(times) / seconds for times in zip(*map(peaks.seconds, work), strict=True)]

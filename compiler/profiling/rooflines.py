@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from kcompile.trees import leaves
 
 _COPIED_BYTES = {"cpu": 64 << 20, "cuda": 256 << 20}  # Source and copy together must not fit the last-level cache.
 _MATRIX_SIZE = {"cpu": 768, "cuda": 4096}
-_TRIALS = 4
+_TRIALS = 6
 
 
 class Work(NamedTuple):
@@ -78,12 +78,20 @@ def _multiply_adds(callee: str, args: Sequence[Any], kwargs: dict[str, Any], res
 def _bandwidth(device: torch.device) -> float:
     """Bytes a second, read and written, of a large copy."""
     source, copy = torch.ones(2, _COPIED_BYTES[device.type] // 4, dtype=torch.float32, device=device)
-    return 2 * source.nbytes / min(timing.seconds(lambda: copy.copy_(source), 1, device.type) for _ in range(_TRIALS))
+    return 2 * source.nbytes / _fastest(lambda: copy.copy_(source), device)
 
 
 def _speed(device: torch.device, is_double: bool) -> float:
-    """Multiply-adds a second, of a large `torch.mm`."""
+    """Multiply-adds a second, of a large matrix product. On an AMD EPYC, oneDNN's is twice as fast as `torch.mm`."""
     size, dtype = _MATRIX_SIZE[device.type], torch.float64 if is_double else torch.float32
     left, right, out = torch.ones(3, size, size, dtype=dtype, device=device)
-    product = functools.partial(torch.mm, left, right, out=out)
-    return size**3 / min(timing.seconds(product, 1, device.type) for _ in range(_TRIALS))
+    seconds = _fastest(functools.partial(torch.mm, left, right, out=out), device)
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():  # it has no float64, which takes twice as long
+        product = functools.partial(torch.nn.functional.linear, left.float().to_mkldnn(), right.float().to_mkldnn())
+        with torch.autocast("cpu", enabled=False):
+            seconds = min(seconds, _fastest(product, device) * (2 if is_double else 1))
+    return size**3 / seconds
+
+
+def _fastest(call: Callable[[], object], device: torch.device) -> float:
+    return min(timing.seconds(call, 1, device.type) for _ in range(_TRIALS))

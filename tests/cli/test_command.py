@@ -104,7 +104,8 @@ def test_a_model_and_its_report(kcompile, tmp_path):
     assert "Fusion stops here" in page and 'id="time"' not in page
 
 
-def test_a_profile_and_its_picture(kcompile, tmp_path):
+def test_a_profile_and_its_picture(kcompile, tmp_path, monkeypatch):
+    monkeypatch.setattr("kcompile.profiling.measuring._SECONDS", 0)
     status, output = kcompile(MODEL, "--profile", "--report", "out.html")
     assert status == 0 and "forward and backward" in output and "in eager" in output
     page = (tmp_path / "out.html").read_text()
