@@ -59,7 +59,8 @@ def ordered(read: Node | None) -> Ordered | None:
     place = _loaded(bounds[0])
     if place is None or not isinstance(group := place.tensor.owner, loops.GroupOp):
         return None
-    if place.tensor is not group.order or group.carried is not None:
+    # A check on a position outlives the reads through it, and would still need the order.
+    if place.tensor is not group.order or group.carried is not None or bounds[0].mode in scalars.RAISING_MODES:
         return None
     edge, offset = Coordinate(bounds[0]), type_of(read.tensor).offset(read.coordinates)
     start = sizes.substitute(offset, lambda atom: 0 if atom is edge else atom)
