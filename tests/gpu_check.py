@@ -123,6 +123,7 @@ def main():
     options = parser.parse_args()
     if unknown := [name for name in options.stages if name not in names]:
         parser.error(f"no stage is called {unknown[0]}. Choose from {', '.join(names)}")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job, commands would ignore it
     environment, results = prepared(), options.results.resolve()
     asking = "from kcompile import backend; backend.find('cuda').check_available()"
     if options.target == "cuda" and subprocess.run([PYTHON, "-c", asking], env=environment).returncode:
