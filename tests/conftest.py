@@ -12,6 +12,7 @@ import pytest
 import torch
 from device_slips import Watch
 
+from kcompile.backends.cpu import tuning
 from kcompile.passes import pipeline
 
 pytest.register_assert_rewrite("differential")
@@ -31,6 +32,7 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="kcompile-tests-")
     config.add_cleanup(cache.cleanup)
     pipeline.verify_each_pass = True
+    tuning.outruns_the_library = lambda: False  # So that the same products are library calls on every processor.
     os.environ["KCOMPILE_CACHE_DIR"] = cache.name
 
 

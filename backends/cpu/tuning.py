@@ -35,15 +35,15 @@ def largest_weight() -> int:
 
 def largest_lone_weight() -> int:
     """With nothing to fuse, tiles on Zen 3 beat the library up to 64 by 64 in f64, and trail it at 128 by 128."""
-    return largest_weight() if _outruns_the_library() else machine.caches()[1]
+    return largest_weight() if outruns_the_library() else machine.caches()[1]
 
 
 def fewest_tiled_rows() -> int:
     """Packing a weight costs as much as multiplying 10 to 30 rows by it, and each thread does so."""
-    return 64 if _outruns_the_library() else 256
+    return 64 if outruns_the_library() else 256
 
 
-def _outruns_the_library() -> bool:
+def outruns_the_library() -> bool:
     """On AMD's processors with AVX-512, which alone have `sse4a` too, MKL's products run at half our speed."""
     return {"sse4a", "avx512f"} <= machine.host().features
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from differential import assert_same, check, check_raises
 
 import kcompile
+from kcompile.backends.cpu import tuning
 
 
 def edge_network(x, src, dst, w1, b1, w2):
@@ -164,3 +165,13 @@ def test_a_thin_product_is_recomputed_unless_a_maximum_is_compared_with_it(inner
     arguments = learning((*floats, *torch.randint(500, (2, 3001))))
     assert (40 in saved_rows(layer, *arguments)) == is_saved
     check(layer, *arguments, target="cpu", grad=True, strict=False)
+
+
+@pytest.mark.parametrize("shape", [(70, 131, 203), (64, 300, 90), (5, 100, 77)])
+def test_where_the_library_is_slower_lone_products_run_in_tiles(shape, processor, guarded, monkeypatch):
+    rows, inner, columns = shape
+    x, weight = torch.randn(rows, inner), torch.randn(columns, inner) / 9
+    assert kinds(F.linear, x, weight) == ["aten.mm.default"]
+    monkeypatch.setattr(tuning, "outruns_the_library", lambda: True)
+    assert kinds(F.linear, x, weight) == ["tiles" if rows >= 64 else "aten.mm.default"]
+    check(lambda x, a, b: (F.linear(x, a), x @ b), x, weight, weight.T.contiguous(), target="cpu", strict=False)
