@@ -8,12 +8,12 @@ def is_float(value):
     return torch.is_tensor(value) and value.is_floating_point()
 
 
-def pure(function):
+def pure(function, is_traced=False):
     """The function of copies of its arguments. It gives its float results, and then what those copies have become."""
 
     def run(*args):
         copies = [arg.clone() if torch.is_tensor(arg) else arg for arg in args]
-        result = function(*(copies if torch.compiler.is_compiling() else mark(copies)))
+        result = function(*(copies if is_traced else mark(copies)))
         return tuple(filter(is_float, (*(result if isinstance(result, tuple) else [result]), *copies)))
 
     return run

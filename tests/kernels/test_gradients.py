@@ -174,7 +174,7 @@ def test_the_transforms_of_torch_func(function):
     x, *others = CONSTRUCTS[function]()
 
     def loss(function):
-        return lambda x: pure(function)(x, *others)[0].sin().sum()
+        return lambda x: pure(function, is_traced=True)(x, *others)[0].sin().sum()
 
     ours, theirs, batch = loss(kcompile.kernel(function)), loss(function), torch.stack([x, x * 0.5])
     expected = torch.stack([torch.autograd.functional.jacobian(theirs, sample) for sample in batch])
