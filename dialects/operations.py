@@ -14,7 +14,7 @@ from xdsl.irdl import IRDLOperation
 class Concrete(ABCMeta):
     """For classes that nothing is registered with. An abstract class answers `isinstance` in Python, and slowly."""
 
-    __instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
+    __instancecheck__ = type.__instancecheck__
 
 
 class _Result(OpResult):

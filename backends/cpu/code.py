@@ -18,6 +18,7 @@ from kcompile.backends.cpu.emit.intrinsics import Core
 from kcompile.backends.cpu.native import loops
 from kcompile.backends.llvm.function import Module
 from kcompile.dialects import sizes
+from kcompile.dialects.queries import walk
 from kcompile.dialects.schedule import KernelPlan
 from kcompile.dialects.types import dtype_of
 from kcompile.errors import Line
@@ -48,20 +49,26 @@ class CpuCode(Code):
         return str(module)
 
     def modules(self, symbols: list[str]) -> Iterator[Module]:
-        """Kernels with the same code, as those of repeated layers have, share it. Appends each kernel's symbol."""
+        """Kernels with the same code, as those of repeated layers have, share it. Appends each kernel's symbol.
+
+        The longest come first, so that no thread is left with one of them at the end.
+        """
         first: dict[str, str] = {}
+        shared: dict[Kernel, str] = {}
         module, length = Module(self.processor.features), 0
-        for kernel in progress.counted(self.kernels, "kernel"):
+        for kernel in progress.counted(sorted(self.kernels, key=lambda kernel: -len(walk(kernel.op))), "kernel"):
             own = self._emit(kernel, Module(self.processor.features))
             code = str(own).replace(f"@{kernel.name}", "@")
-            symbols.append(first.setdefault(code, kernel.name))
-            if symbols[-1] == kernel.name:
-                if length > _MODULE_LENGTH:
-                    yield module
-                    module, length = Module(self.processor.features), 0
+            shared[kernel] = first.setdefault(code, kernel.name)
+            if shared[kernel] == kernel.name:
                 module.symbols.update(own.symbols)
                 length += len(code)
-        yield module
+            if length > _MODULE_LENGTH:
+                yield module
+                module, length = Module(self.processor.features), 0
+        symbols += [shared[kernel] for kernel in self.kernels]
+        if length:
+            yield module
 
     def text(self, stage: str) -> str:
         return self.llvm if stage == "llvm" else machine.assembly(self.llvm, self.processor)

@@ -21,6 +21,7 @@ from kcompile.runtime import cache, private
 OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
 _LIBRARIES_PER_LINKER = 16
 _MOST_COMPILERS = 4  # Compiling a module takes about three times as long as writing it.
+_WORTH_A_THREAD = 100_000  # characters of IR, which take about a tenth of a second
 _idle_machines: dict[Processor, list[llvm.TargetMachine]] = {}
 _libraries = itertools.count()
 _lock = threading.RLock()
@@ -177,14 +178,15 @@ def machine_code(text: str, processor: Processor) -> bytes:
 
 
 def machine_codes(texts: Iterator[str], processor: Processor) -> list[bytes]:
-    """Other threads compile each module while this one writes the next, and it compiles the last itself."""
+    """Other threads compile each module while this one writes the next, and it then compiles the short ones itself."""
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_COMPILERS)) as pool:
-        started, latest = [], next(texts)
+        started, short = [], []
         for text in texts:
-            started.append(pool.submit(machine_code, latest, processor))
-            latest = text
-        last = machine_code(latest, processor)
-        return [*(future.result() for future in started), last]
+            if len(text) > _WORTH_A_THREAD:
+                started.append(pool.submit(machine_code, text, processor))
+            else:
+                short.append(text)
+        return [*(machine_code(text, processor) for text in short), *(future.result() for future in started)]
 
 
 @functools.lru_cache(maxsize=1)

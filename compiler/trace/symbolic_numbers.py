@@ -46,7 +46,8 @@ def shared(node: Any) -> Any:
     """The one node that is like this one. Floats are left alone, since equal ones may differ, as zeros do."""
     if type(node) is not SymNode or node.pytype is float:
         return node
-    found = node.shape_env.nodes.setdefault((node._expr, node.pytype, node.hint, node.constant), node)
+    symbols: Any = node.shape_env
+    found = symbols.nodes.setdefault((node._expr, node.pytype, node.hint, node.constant), node)
     found.__class__ = SharedNode
     return found
 

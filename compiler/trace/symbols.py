@@ -233,7 +233,7 @@ class Symbols(ShapeEnv):
         if self._version_counter != before:
             self.answers = {}
 
-    def create_unbacked_symint(self, *args: Any, **kwargs: Any) -> torch.SymInt:  # type: ignore[override]
+    def create_unbacked_symint(self, *args: Any, **kwargs: Any) -> torch.SymInt:
         return torch.SymInt(shared(super().create_unbacked_symint(*args, **kwargs).node))
 
     # torch words a stack trace for every symbol and guard, and spends a second importing its exporter to do so.

@@ -33,6 +33,7 @@ def test_equal_kernels_share_their_code_and_keep_their_lines(linked):
 
 def test_kernels_that_share_maths_can_lie_in_several_modules(linked, monkeypatch):
     monkeypatch.setattr(code, "_MODULE_LENGTH", 0)
+    monkeypatch.setattr(machine, "_WORTH_A_THREAD", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     tensors = [torch.randn(size) for size in range(20, 28)]
     check(lambda tensors: [x.sin().exp() for x in tensors], tensors, target="cpu", kernels=8)
