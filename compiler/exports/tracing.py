@@ -13,7 +13,7 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from kcompile import progress
-from kcompile.backends.cpu.native.objects import ExportBackend
+from kcompile.backends.cpu.exporting import ExportBackend
 from kcompile.dialects import host, sizes
 from kcompile.dialects.types import type_of
 from kcompile.errors import CompileError, DeviceError, Line, message

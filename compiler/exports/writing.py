@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from kcompile.api import CompiledModule, unwrapped
+from kcompile.backends.cpu.exporting import ExportBackend
 from kcompile.backends.cpu.native import processors
-from kcompile.backends.cpu.native.objects import ExportBackend
 from kcompile.errors import message
 from kcompile.exports import folders, header, outlines, tracing
 from kcompile.options import OptionError
