@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from benchmark.models import MODELS, SMALL
 from benchmark.sass import assemble, tool
-from benchmark.workloads import MUTATES, WORKLOADS
+from benchmark.workloads import WORKLOADS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kcompile
@@ -110,7 +110,7 @@ def row(name, function, step):
             needed = step(compiled)
     assembled = [assemble(text, ARCH) for text in texts if tool("ptxas")]
     cells = [counts["launches"], counts["calls"], eager["calls"], counts["waits"] + counts["guards"], eager["waits"]]
-    cells += [size // 1000 for size in (counts["bytes"], sum(map(size_of, needed)), eager["bytes"])]
+    cells += [size // 1000 for size in (counts["bytes"], size_of(needed), eager["bytes"])]
     cells += [sum(launch.global_atomics for launch in launches), max((each.registers for each in assembled), default=0)]
     cells += [sum(each.spilled for each in assembled)]
     print("|", name, "|", " | ".join(f"{cell:,}" for cell in cells), f"| {sector_use(launches):.0%} |", flush=True)
@@ -118,7 +118,7 @@ def row(name, function, step):
 
 def of_workload(workload, scale):
     args = workload.make_args(scale)
-    row(workload.name, workload.fn, lambda fn: [args, fn(*args), [args[k] for k in MUTATES.get(workload.name, ())]])
+    row(workload.name, workload.fn, lambda fn: [args, fn(*args)])
 
 
 def of_model(name, scale):
@@ -148,7 +148,7 @@ def main():
     families = {each.name: each.family for each in WORKLOADS} | dict.fromkeys(SMALL, "models")
     if unknown := set(options.only) - {*families, *families.values()}:
         parser.error(f"nothing is called {unknown.pop()}. Choose from {', '.join(families)}")
-    heads = "Name, Launches, Library calls, Eager's, Waits, Eager's, kB, Least, Eager's, Atomics, Registers, Spills"
+    heads = "Program, Launches, Library calls, Eager's, Waits, Eager's, kB, Least, Eager's, Atomics, Registers, Spills"
     print("|", heads.replace(",", " |"), "| Sector use |\n|---|" + "--:|" * 12)
     for name, family in families.items():
         if not options.only or {name, family} & set(options.only):
