@@ -1,12 +1,14 @@
 """What the tests run in other processes. A spawned child must be able to import it by name."""
 
 import copy
+import faulthandler
 
 import torch
 import torch.distributed as distributed
 
 import kcompile
 
+PATIENCE = 200  # Seconds, after which a rank that hangs fails its test and says where it stood.
 X = torch.linspace(-1, 1, 12).view(4, 3)
 
 
@@ -41,6 +43,7 @@ def call_both(first, second):
 
 
 def train_on_rank(rank, store, functions, compiled):
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     call_both(*functions)
     distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     models = [torch.nn.parallel.DistributedDataParallel(model) for model in (network(), copy.deepcopy(compiled))]
@@ -49,6 +52,7 @@ def train_on_rank(rank, store, functions, compiled):
             model(X * (rank + step + 1)).square().mean().backward()
     torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
     assert kcompile.compilations(models[1].module) == 1
+    distributed.barrier()
     distributed.destroy_process_group()
 
 
@@ -58,6 +62,7 @@ def train_sharded_and_replicated(rank, store):
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
 
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
@@ -84,4 +89,5 @@ def train_sharded_and_replicated(rank, store):
     ):
         torch.testing.assert_close(trained(model), expected)
         assert 1 <= kcompile.compilations(model if hasattr(model, "__wrapped__") else model.module) <= 3
+    distributed.barrier()
     distributed.destroy_process_group()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
@@ -49,7 +51,10 @@ class ExportBackend(CpuBackend):
         for op in ops:
             if isinstance(op, host.CallOp) and not _has_routine(op):
                 what = f"{op.callee.data} is computed by torch's library here, so it cannot be exported"
-                raise CompileError(message(what, source_line(op), ["docs/export.md says which ops can be."]))
+                is_random = torch.Tag.nondeterministic_seeded in operator.attrgetter(op.callee.data)(torch.ops).tags
+                remedy = "An export draws no random numbers. For a module with dropout, call .eval() first."
+                details = [*[remedy] * is_random, "docs/export.md says which ops can be exported."]
+                raise CompileError(message(what, source_line(op), details))
         kernels = [Kernel(op, function.hints) for op in ops if isinstance(op, launches.LaunchOp)]
         module, symbols = Module(self.processor.features), list[str]()
         for part in CpuCode(kernels, self.processor).modules(symbols):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
@@ -184,6 +184,8 @@ class _Job:
         counts = self.backend.profile(self._call(self.compiled))
         if counts is None:
             self._call(self.compiled)()
+        # A function that takes gradients itself, such as forces, may have used up the graph of its other results.
+        grad = grad and self._eager_can(lambda: differences(self.eager, self.eager, self.args, self.kwargs, grad=True))
         found = (
             [] if is_compiled(self.eager) else differences(self.eager, self.compiled, self.args, self.kwargs, grad=grad)
         )
@@ -197,9 +199,17 @@ class _Job:
             print(counts)
         return not found
 
+    def _eager_can(self, attempt: Callable[[], object]) -> bool:
+        try:
+            if not is_compiled(self.eager):
+                attempt()
+        except RuntimeError:
+            return False
+        return True
+
     def _bench(self) -> None:
         functions = {"kcompile": self.compiled} | ({} if is_compiled(self.eager) else {"eager": self.eager})
-        with torch.no_grad():
+        with torch.set_grad_enabled(not self._eager_can(torch.no_grad()(self._call(self.eager)))):
             times = timing.race({name: self._call(function) for name, function in functions.items()}, 1.0, self.device)
         figures = [f"{name} {timing.duration(seconds)}" for name, seconds in times.items()]
         figures += [f"{times['eager'] / times['kcompile']:.2f}x as fast"] if "eager" in times else []

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from kcompile import api
 from kcompile.compare import replicate
-from kcompile.errors import Line
+from kcompile.errors import CompileError, Line, message
+from kcompile.exports.loading import Loaded
 from kcompile.profiling.graphs import made_since, results_in
 from kcompile.profiling.results import Profile, Row
 from kcompile.profiling.rooflines import Peaks
@@ -70,6 +71,9 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
 
 def _both_forms(function: Any) -> tuple[Any, Any]:
     """The compiled function and the original. Scalar code has no original that takes tensors."""
+    if isinstance(function, Loaded):
+        what = "a loaded export is one call of machine code, and cannot be profiled"
+        raise CompileError(message(what, details=["Profile the function that was exported."]))
     if isinstance(function, api.CompiledModule):
         return function, function.__wrapped__
     if hasattr(function, "as_compiled"):

@@ -162,3 +162,20 @@ def test_a_neighbouring_file_is_found_from_anywhere(tmp_path):
 def test_a_mistake_gets_a_short_message(kcompile, source, flags, complaint):
     status, output = kcompile(source, *flags)
     assert status and complaint in output and "Traceback" not in output
+
+
+FORCES = """\
+import torch
+
+def forces(x):
+    energy = x.exp().sum()
+    return energy, -torch.autograd.grad(energy, x)[0]
+
+def get_inputs():
+    return [torch.randn(5, 3, requires_grad=True)]
+"""
+
+
+def test_a_function_that_takes_its_own_gradient_runs_and_is_timed(kcompile):
+    status, output = kcompile(FORCES, "--bench")
+    assert status == 0 and "forces on cpu matches eager\n" in output and "x as fast" in output

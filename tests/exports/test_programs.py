@@ -224,7 +224,7 @@ class Counter(torch.nn.Module):
     [
         (lambda x: hidden(x) * 2, r"hidden runs in eager, so it cannot be exported\n  test_programs.py:\d+  \(lambda"),
         (lambda x: torch.fft.rfft(x).abs(), r"_fft_r2c.* cannot be exported\n  test_programs.py:\d+  \(lambda"),
-        (lambda x: x + torch.rand_like(x), r"rand.* cannot be exported\n  test_programs.py:\d+  \(lambda"),
+        (lambda x: x + torch.rand_like(x), r"rand.* cannot be exported\n  test_programs.py:\d+ .*\n.*call .eval"),
         (lambda x: x * len(str(len(x))), r"the size N is not free.*\n  test_programs.py:\d+  \(lambda"),
         (lambda x: (x + 1, {x.dtype}), r"result\[1\] is a set"),
         (torch.nn.BatchNorm1d(3), r"the function writes to .*\n.*\.eval\(\)"),

@@ -284,3 +284,9 @@ def test_torchs_profiler_shows_kernels_by_name_and_line(target):
         compiled(x)
     (kernel,) = kcompile.explain(compiled, x).kernels
     assert f"{kernel.name} ({kernel.lines[0]})" in {event.name for event in profile.events()}
+
+
+def test_a_loaded_export_is_refused(tmp_path):
+    kcompile.export(lambda x: x + 1, tmp_path / "export", torch.ones(3))
+    with pytest.raises(kcompile.CompileError, match="a loaded export .* cannot be profiled"):
+        kcompile.profile(kcompile.load(tmp_path / "export"), torch.ones(3))

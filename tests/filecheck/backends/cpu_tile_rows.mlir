@@ -51,11 +51,11 @@ host.func @both_gradients(
 // CHECK-NEXT:   host.view %x from start * 16
 // CHECK-NEXT:   loops.product {{.*}} : !tensor.of<f64[8, 16], cpu>
 
-host.func @a_reader_of_other_rows(%x: !tensor.of<f32[E, 200], cpu>, %w: !tensor.of<f32[200, 200], cpu>) {
-  %y = host.call "aten.mm.default"(%x, %w) : !tensor.of<f32[E, 200], cpu>
-  %flipped = loops.nest (set) : !tensor.of<f32[E, 200], cpu> {
+host.func @a_reader_of_other_rows(%x: !tensor.of<f32[E, 24], cpu>, %w: !tensor.of<f32[24, 24], cpu>) {
+  %y = host.call "aten.mm.default"(%x, %w) : !tensor.of<f32[E, 24], cpu>
+  %flipped = loops.nest (set) : !tensor.of<f32[E, 24], cpu> {
     loops.for %e < E {
-      loops.for %f < 200 {
+      loops.for %f < 24 {
         %element = loops.read %y[E - 1 - %e, %f]
         loops.update 0[%e, %f], %element
       }
@@ -63,9 +63,13 @@ host.func @a_reader_of_other_rows(%x: !tensor.of<f32[E, 200], cpu>, %w: !tensor.
   }
   host.return %flipped
 }
-// The product is left alone, and its weight is too large for that to pay.
+// The product's tiles end before its reader.
 // CHECK-LABEL: @a_reader_of_other_rows
-// CHECK-NOT: loops.tiles
+// CHECK:      loops.tiles
+// CHECK-NOT:    loops.nest
+// CHECK:        loops.yield
+// CHECK-NEXT: }
+// CHECK-NEXT: %flipped = loops.nest
 
 host.func @a_weight_that_needs_all_rows(%x: !tensor.of<f32[E, 24], cpu>, %w: !tensor.of<f32[24, 24], cpu>) {
   %y = host.call "aten.mm.default"(%x, %w) : !tensor.of<f32[E, 24], cpu>
