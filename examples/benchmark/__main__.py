@@ -23,7 +23,7 @@ _SWEEP = {
     "1 thread": (["--threads", "1"], {}),
     "scale 0.01": (["--scale", "0.01"], {}),
     "scale 10": (["--scale", "10"], {}),
-    "huge pages for the peers": ([], {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "glibc's default allocator": ([], {"GLIBC_TUNABLES": ""}),
 }
 
 
@@ -125,6 +125,9 @@ def _measure(options, scratch):
 
 def main():
     options = _parse()
+    if "GLIBC_TUNABLES" not in os.environ and not options.load:
+        # The allocator is set up when a process starts. Without this, page faults would flatter us.
+        os.execve(sys.executable, sys.orig_argv, os.environ | streams.ENVIRONMENT)
     if options.load:
         runs = [json.loads(path.read_text()) for path in options.load]
         run = {key: value for each in runs for key, value in each.items()}
