@@ -184,7 +184,8 @@ def test_the_simulations_agree_with_finite_differences(target):
         args = leaves(
             on_target([x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args], target)
         )
-        assert torch.autograd.gradcheck(kcompile.kernel(kernel, target=target), args, fast_mode=True, nondet_tol=1e-9)
+        compiled = pure(kcompile.kernel(kernel, target=target))
+        assert torch.autograd.gradcheck(compiled, args, fast_mode=True, nondet_tol=1e-9)
 
 
 @pytest.mark.large
