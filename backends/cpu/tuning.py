@@ -54,12 +54,14 @@ def tile_bytes() -> int:
 
 
 # ---- Tiles of rows ----
-WIDEST_TILED_ROW = 1024  # Elements. A longer panel of a weight leaves the first-level cache.
+WIDEST_TILED_ROW = 1024  # Elements. With longer rows, a tile leaves the second-level cache.
 TILE_STEP = 24  # Rows. Blocks of 4, 6 and 8 rows all divide it.
 LARGEST_TILE = 96  # A weight's gradient is loaded and stored once a tile, which then takes under a tenth of its time.
-CROWDED_STRIDE = (
-    512  # Bytes. Rows this far apart fall into so few sets of the first-level cache that a panel leaves it.
-)
+# Bytes. Rows this far apart fall into so few sets of the first-level cache that a panel leaves it.
+CROWDED_STRIDE = 512
+# Terms that a product sums in one chain. A chain of 1,024 has twice the library's error, and a panel of so many rows of
+# 256 bytes stays in the first-level cache.
+PRODUCT_SLICE = 128
 MOST_BLOCK_ROWS = 8  # Each needs a register for its address.
 MOST_STAGES = 48  # LLVM's time grows faster than a function's length.
 SCATTERED_PER_COLUMN = 2  # A scatter that spreads a product's row further than this gains more from sorting.

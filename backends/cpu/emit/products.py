@@ -1,8 +1,8 @@
 """Matrix products in a tile, as calls of small functions that all the kernels of a module share.
 
 Each function multiplies any number of rows by one panel of the right factor, with strides as arguments. It takes a
-block of rows at a time, and sums the whole block in registers. Where too few rows are left for a block, the last row
-stands in for the missing ones, and is stored several times with the same value.
+block of rows at a time, and sums a slice of the inner dimension for the whole block in registers. Where too few rows
+are left for a block, the last row stands in for the missing ones, and is stored several times with the same value.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from kcompile.backends.cpu import machine
+from kcompile.backends.cpu import machine, tuning
 from kcompile.backends.cpu.emit import loads
 from kcompile.backends.cpu.emit.frame import Frame
 from kcompile.backends.cpu.emit.intrinsics import Core
@@ -162,11 +162,11 @@ def multiplier(caller: Core, dtype: DType, lanes: int, panels: Panels) -> str:
     def along(row: str) -> list[str]:
         return [code.element(row, dtype, column) for column in columns]
 
-    with code.loop(constant(0), _number("rows"), panels.rows) as first:
+    def block(first: Value, terms: tuple[Value, Value], addend: str, addend_down: Value) -> None:
         rows = [code.apply("min", code.apply("add", first, row), last) for row in range(panels.rows)]
         starts = [code.apply("mul", row, _number("left_down")) for row in rows]
         sums = [[code.variable(constant(0.0, dtype, lanes)) for _ in columns] for _ in rows]
-        with code.loop(constant(0), _number("inner")) as k:
+        with code.loop(*terms) as k:
             right = [code.load(at, dtype, lanes) for at in along(_stepped(code, "%Right", dtype, k, "right_down"))]
             left = _stepped(code, "%Left", dtype, k, "left_across")
             for start, totals in zip(starts, sums, strict=True):
@@ -174,12 +174,22 @@ def multiplier(caller: Core, dtype: DType, lanes: int, panels: Panels) -> str:
                 for vector, total in zip(right, totals, strict=True):
                     code.set(total, code.intrinsic("fmuladd", factor, vector, code.get(total)))
         # The addend may be the result, and both rows and vectors may overlap, so all loads come before any store.
-        with code.when(code.value("icmp ne ptr %Addend, null", DType.BOOL)):
+        with code.when(code.value(f"icmp ne ptr {addend}, null", DType.BOOL)):
             for row, totals in zip(rows, sums, strict=True):
-                for at, total in zip(along(_stepped(code, "%Addend", dtype, row, "addend_down")), totals, strict=True):
+                added = code.element(addend, dtype, code.apply("mul", row, addend_down))
+                for at, total in zip(along(added), totals, strict=True):
                     code.set(total, code.apply("add", code.get(total), code.load(at, dtype, lanes)))
         for row, totals in zip(rows, sums, strict=True):
             for at, total in zip(along(_stepped(code, "%Result", dtype, row, "result_down")), totals, strict=True):
                 code.store(code.get(total), at)
+
+    # With no inner dimension, one empty slice still stores the addend or zeros.
+    with code.loop(constant(0), code.apply("max", _number("inner"), 1), tuning.PRODUCT_SLICE) as k:
+        terms = k, code.apply("min", code.apply("add", k, tuning.PRODUCT_SLICE), _number("inner"))
+        is_first = code.apply("eq", k, 0)
+        addend = code.register(f"select {is_first}, ptr %Addend, ptr %Result")
+        addend_down = code.select(is_first, _number("addend_down"), _number("result_down"))
+        with code.loop(constant(0), _number("rows"), panels.rows) as first:
+            block(first, terms, addend, addend_down)
     _define(code, name, "rows inner Left left_down left_across Right right_down Addend addend_down Result result_down")
     return name

@@ -22,7 +22,7 @@ from kcompile.dialects.types import DType, TensorType, type_of
 
 CALLEES = tuple(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
 
-_DEPTH = 128  # A packed slice of so many rows of 256 bytes stays in the first-level cache.
+_DEPTH = tuning.PRODUCT_SLICE
 _MOST_ROWS = 960  # Packing a panel, element by element, then takes a twentieth of the time of multiplying by it.
 _ROW_STEP = 24  # Blocks of 4, 6 and 8 rows all divide it.
 _MATRICES = ("left", "right", "addend", "result")

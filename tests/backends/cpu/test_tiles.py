@@ -175,3 +175,21 @@ def test_where_the_library_is_slower_lone_products_run_in_tiles(shape, processor
     monkeypatch.setattr(tuning, "outruns_the_library", lambda: True)
     assert kinds(F.linear, x, weight) == ["tiles" if rows >= 64 else "aten.mm.default"]
     check(lambda x, a, b: (F.linear(x, a), x @ b), x, weight, weight.T.contiguous(), target="cpu", strict=False)
+
+
+@pytest.mark.parametrize("inner", [129, 300, 1024])
+@pytest.mark.parametrize("rows", [300, 301])
+def test_a_long_inner_dimension_is_summed_in_slices(guarded, set_threads, rows, inner):
+    """After a first term of 2**24, one chain in f32 loses every term of 1. Slices lose only those of the first."""
+
+    def layer(x, w, b):
+        return torch.addmm(b, x.abs(), w).abs()
+
+    set_threads(2)
+    x, w, b = torch.ones(rows, inner), torch.ones(inner, 21), torch.full((21,), 6.0)
+    x[:, 0] = 2.0**24
+    compiled = kcompile.compile(layer)
+    assert kinds(compiled, x, w, b) == ["tiles"]
+    lost = layer(x.double(), w.double(), b.double()) - compiled(x, w, b)
+    assert lost.min() >= 0 and lost.max() <= 128
+    assert_same(layer, compiled, torch.randn(rows, inner), torch.randn(inner, 21), torch.randn(21), target="cpu")
