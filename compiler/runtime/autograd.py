@@ -141,15 +141,7 @@ class _Node:
             arguments = [private.unwrap_if_dead(item) if isinstance(item, Tensor) else item for item in arguments]
         found = run(*arguments)
         gradients = route.gradients((None, *found))
-        if route.flags or route.sparse:
-            gradients = list(gradients)
-            for position, parts in route.sparse:
-                indices, *shape = (found[part] for part in parts)
-                values = gradients[position]
-                gradients[position] = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
-            for position, flag in route.flags:
-                gradients[position] = gradients[position] if found[flag] else None
-        return gradients
+        return _completed(list(gradients), route.unusual, found, seeds) if route.unusual else gradients
 
     def _route(self, given: Mask, how: bool | tuple[Order, ...]) -> tuple[Run, _Route]:
         """`how` is the cotangents' orders, or, if the gradients need a history, whether transforms are active."""
@@ -168,8 +160,23 @@ class _Route:
         held = [at - len(node.saved) for at in routing.arguments if 0 <= at - len(node.saved) < len(node.held)]
         pick = picker(held)
         self.reads_held, self.held = bool(held), lambda items: list(pick(items))
-        self.arguments, self.flags, self.sparse = picker(routing.arguments), routing.flags, routing.sparse
+        self.arguments = picker(routing.arguments)
+        self.unusual = routing if routing.flags or routing.sparse or routing.expanded or routing.passed else None
         self.gradients = picker([0 if result is None else 1 + result for result in routing.gradients])
+
+
+def _completed(gradients: list[Any], routing: Routing, found: Sequence[Any], seeds: Sequence[Tensor]) -> list[Any]:
+    """Makes the gradients that are not simply a result of the backward function."""
+    for position, sizes in routing.expanded:
+        gradients[position] = gradients[position].expand([found[size] for size in sizes])
+    for position, parts in routing.sparse:
+        indices, *shape = (found[part] for part in parts)
+        gradients[position] = torch.sparse_coo_tensor(indices, gradients[position], shape, check_invariants=False)
+    for position, seed in routing.passed:
+        gradients[position] = seeds[seed]
+    for position, flag in routing.flags:
+        gradients[position] = gradients[position] if found[flag] else None
+    return gradients
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int | None]:

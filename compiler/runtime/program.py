@@ -88,6 +88,8 @@ class Routing:
     gradients: tuple[int | None, ...]  # for each input of the node, the result that is its gradient
     flags: tuple[tuple[int, int], ...]  # an input whose gradient is None unless this result is true
     sparse: tuple[tuple[int, tuple[int, ...]], ...] = ()  # an input whose gradient is COO values: its indices and sizes
+    expanded: tuple[tuple[int, tuple[int, ...]], ...] = ()  # an input whose gradient is expanded to these sizes
+    passed: tuple[tuple[int, int], ...] = ()  # an input whose gradient is this one of the given cotangents
 
 
 @dataclass(frozen=True)

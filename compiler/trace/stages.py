@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kcompile import progress
@@ -227,9 +228,15 @@ class Stage:
                     flags = [flag is not False for flag in flags]
                 kept = [at for at, item in enumerate(found) if item is not None and flags[at] is not False]
                 open_flags = {id(flags[at]): flags[at] for at in kept if flags[at] is not True}
+                # Gradients that go from node to node are not copied where eager only hands on a view.
+                shares = len(self._parts) > 1 and not create_graph
+                handed = {id(seed.leaf): position for position, seed in enumerate(seeds) if shares}
+                passed = {at: handed[id(found[at])] for at in kept if id(found[at]) in handed and flags[at] is True}
+                kept = [at for at in kept if at not in passed]
                 results = [*(recorder.adopt(found[at]) for at in kept), *open_flags.values()]
                 layouts = [*(self._port_metas[inputs[at]] for at in kept), *(None for _ in open_flags)]
                 parts = take_apart(results, layouts, create_graph)
+                repeated = _take_out_repeats(recorder, results, layouts, len(kept)) if shares else {}
                 outputs = list(map(recorder.output, results))
             for position, seed in enumerate(seeds):
                 seed.value.name = f"gradient{position}"
@@ -237,7 +244,9 @@ class Stage:
             tests = {flag: len(kept) + position for position, flag in enumerate(open_flags)}
             conditional = tuple((at, tests[id(flags[at])]) for at in kept if flags[at] is not True)
             sparse = tuple((kept[position], rest) for position, rest in parts.items())
-            routing = Routing((), tuple(map(places.get, range(len(inputs)))), conditional, sparse)
+            expanded = tuple((kept[position], shape) for position, shape in repeated.items())
+            gradients = tuple(map(places.get, range(len(inputs))))
+            routing = Routing((), gradients, conditional, sparse, expanded, tuple(passed.items()))
             self._made[key] = _Derivative(seeds, results, outputs, layouts, routing, edges)
         return self._made[key]
 
@@ -373,6 +382,24 @@ class Stage:
         chosen = self.placement.backend
         target = program.Target(chosen.name, chosen.arch, chosen.checks, str(self.placement.device))
         return program.Program(target, forward, self.wiring, tuple(backward))
+
+
+def _take_out_repeats(
+    recorder: Recorder, results: list[Any], layouts: list[Meta | None], count: int
+) -> dict[int, tuple[int, ...]]:
+    """Puts what is expanded in the place of each of the first results that is an `expand`, and appends its sizes.
+
+    Gives the positions of those, by the result's.
+    """
+    found = {}
+    for position, result in enumerate(results[:count]):
+        node, repeats = recorder.read(result).node, any(isinstance(s, int) and s == 0 for s in result.stride())
+        if repeats and node is not None and node.target is torch.ops.aten.expand.default:
+            results[position], layouts[position] = recorder.holding(node.args[0]), node.args[0].meta.dense()
+            found[position] = tuple(range(len(results), len(results) + result.dim()))
+            results += result.shape
+            layouts += [None] * result.dim()
+    return found
 
 
 def _ordered(meta: Meta, order: Order) -> Meta:

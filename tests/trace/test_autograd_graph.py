@@ -277,3 +277,39 @@ def test_the_nodes_of_a_call_are_freed_without_a_collection():
     for _ in range(3):
         function(x, w)
     assert x._use_count() == before
+
+
+def block_and_stream(x, stream, w):
+    stream = stream + x
+    return (stream * w).tanh(), stream
+
+
+def two_sums(x, w):
+    return (x * w).sum(0), x.sum(1), w.sum()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("function", "count"), [(block_and_stream, 3), (two_sums, 2)])
+def test_gradients_that_are_handed_on_as_views_are_right(function, count, dynamic):
+    def run(wrap):
+        wrapped = function if wrap is not kcompile.compile else wrap(function, dynamic=dynamic)
+        for rows in 5, 9, 1, 0:
+            inputs = [doubles(rows, 4) for _ in range(count)]
+            results = wrapped(*inputs)
+            seeds = [torch.randn_like(result) for result in results]
+            yield gradients(results, inputs, grad_outputs=seeds, retain_graph=True)
+            for result, seed in zip(results, seeds, strict=True):
+                result.backward(seed, retain_graph=True)
+                for tensor in inputs:
+                    yield tensor.grad if tensor.grad is None else tensor.grad.add_(1).clone()
+            yield seeds
+
+    agree(run)
+
+
+def test_gradients_between_nodes_are_not_copied():
+    x, stream, w, seed = doubles(5, 4), doubles(5, 4), doubles(5, 4), torch.randn(5, 4, dtype=torch.float64)
+    _, result = kcompile.compile(block_and_stream)(x, stream, w)
+    assert {found.data_ptr() for found in gradients(result, (x, stream), grad_outputs=seed)} == {seed.data_ptr()}
+    _, result, _ = kcompile.compile(two_sums)(x, w)
+    assert gradients(result, x, grad_outputs=seed[:, 0])[0].stride() == (1, 0)
