@@ -111,15 +111,18 @@ def _transposed(nest: Nest) -> tuple[Var, int] | None:
 def _heads_and_width(nest: Nest) -> tuple[Var, Var] | None:
     """Two innermost loops around a ragged fold, of which the first alone decides some of its values.
 
-    As one loop, they walk the indices once, and those values are computed for several heads in one vector.
+    As one loop, they walk the indices once, and those values are computed for several heads in one vector. What is
+    stored for each head, as for a backward pass, stays in a loop over the heads alone.
     """
-    nodes = nest.nodes()
-    if any(update.is_scatter for update in nest.updates) or not any(isinstance(n, Fold) and n.is_ragged for n in nodes):
+    nodes, updates = nest.nodes(), list(nest.updates)
+    if any(update.is_scatter for update in updates) or not any(isinstance(n, Fold) and n.is_ragged for n in nodes):
         return None
-    for heads, width, users in _neighbours(nest):
-        is_innermost = all(update.loops[1:] == (heads, width) for update in users)
+    for heads, width in dict.fromkeys(update.loops[1:] for update in updates if len(update.loops) == 3):
+        users = [update for update in updates if heads in update.loops or width in update.loops]
+        is_innermost = all(update.loops[1:] in ((heads, width), (heads,)) for update in users)
         if is_innermost and isinstance(heads.extent, int) and width.extent in tuning.HEAD_WIDTHS:
-            if not any(isinstance(node, Bound) and node.free & {heads, width} for node in nodes):
+            is_scanned = any(transforms.scanned(update) & {heads, width} for update in users)
+            if not is_scanned and not any(isinstance(node, Bound) and node.free & {heads, width} for node in nodes):
                 return heads, width
     return None
 
@@ -199,7 +202,7 @@ def _stored(nest: Nest, updates: list[Update]) -> list[sizes.Size]:
 
 def _merge(nest: Nest, outer: Var, inner: Var) -> None:
     transforms.rewrite_nest(
-        nest, lambda update: [transforms.merged(update, outer, inner) if outer in update.loops else None]
+        nest, lambda update: [transforms.merged(update, outer, inner) if inner in update.loops else None]
     )
 
 

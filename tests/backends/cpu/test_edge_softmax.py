@@ -42,6 +42,13 @@ def test_gradients(heads, width):
     check(attend, *given, target="cpu", grad=True)
 
 
+def test_saving_for_the_backward_pass_leaves_the_heads_in_one_vector(processor, guarded):
+    given = [item.requires_grad_() if item.is_floating_point() else item for item in arguments(8, 8)]
+    compiled = check(attend, *given, target="cpu", grad=True)
+    forward = kcompile.emit(compiled, "host", *given).partition("attend_backward")[0]
+    assert "way = repeated, narrow" in forward and forward.count("loops.apply exp") == 2
+
+
 @pytest.mark.parametrize("which", [3, 4])
 def test_both_indices_stay_checked(which):
     given = arguments(4, 16)
