@@ -11,6 +11,8 @@ from kcompile.backends.llvm.function import Module, Value, constant, spell_type,
 from kcompile.dialects.syntax import Number
 from kcompile.dialects.types import DType
 
+_BEATS = {"max": "gt", "min": "lt"}
+
 
 class Core(Arithmetic):
     def __init__(self, module: Module, processor: machine.Processor) -> None:
@@ -45,20 +47,33 @@ class Core(Arithmetic):
         return self.binary("fmul contract", *operands) if may_fuse else super().primitive(function, operands, dtype)
 
     def apply(self, function: str, *given: Value | Number) -> Value:
-        if function in ("max", "min") and self.is_x86:
+        if function in _BEATS and self.is_x86:
             left, right = given
             if isinstance(left, Value) and isinstance(right, Value) and left.dtype.is_float:
                 if left.known is None and right.known is None:
-                    return self._extreme("gt" if function == "max" else "lt", left, right)
+                    return self._extreme(_BEATS[function], left, right)
         return super().apply(function, *given)
 
     def _extreme(self, beats: str, left: Value, right: Value) -> Value:
-        """x86's own keeps a NaN on one side only. Setting every bit makes the other's; a choice would be a branch."""
-        bits = DType.I32 if left.dtype is DType.F32 else DType.I64
-        chosen = self.bitcast(self.select(self.apply(beats, right, left), right, left), bits)
-        return self.bitcast(
-            self.apply("or", chosen, self.convert("sext", self.apply("ne", right, right), bits)), left.dtype
-        )
+        """x86's own keeps a NaN on one side only."""
+        return self._nan_where(self.apply("ne", right, right), self.select(self.apply(beats, right, left), right, left))
+
+    def _nan_where(self, condition: Value, value: Value) -> Value:
+        """Setting every bit makes a NaN; a choice would be a branch."""
+        bits = DType.I32 if value.dtype is DType.F32 else DType.I64
+        filled = self.apply("or", self.bitcast(value, bits), self.convert("sext", condition, bits))
+        return self.bitcast(filled, value.dtype)
+
+    def across_lanes(self, combiner: str, value: Value, left: int = 1) -> Value:
+        """One test for NaN, beside the tree, takes half the wait of one at each level."""
+        is_extreme = combiner in _BEATS and value.dtype in (DType.F32, DType.F64)
+        if not (self.is_x86 and is_extreme and left == 1 < value.lanes):
+            return super().across_lanes(combiner, value, left)
+        has_nan = self.any(self.apply("ne", value, value))
+        while (half := value.lanes // 2) > 0:
+            low, high = (self.shuffle(value, None, range(start, start + half)) for start in (0, half))
+            value = self.select(self.apply(_BEATS[combiner], high, low), high, low)
+        return self._nan_where(has_nan, value)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         """Before AVX-512, only 32-bit integers convert to and from floats in vectors. Most 64-bit ones fit."""

@@ -6,6 +6,7 @@ compares floats seldom hides a whole vector.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -32,13 +33,22 @@ def expose_masks(nest: Nest) -> None:
         if condition.free <= filled.free:
             return None
         whole = build.apply(node.function, *map(rewrite, node.operands))
-        return build.select(rewrite(condition), *([whole, rewrite(filled)] if side else [rewrite(filled), whole]))
+        hidden = _without_exp(rewrite(filled))
+        return build.select(rewrite(condition), *([whole, hidden] if side else [hidden, whole]))
 
     rewrite = Rewrite(hook=hook)
     if any(
         isinstance(node, Apply) and node.function in primitives.MATHS and _fill_behind(node) for node in nest.nodes()
     ):
         transforms.rewrite_nest(nest, lambda update: [(rewrite, update.loops)])
+
+
+def _without_exp(node: Node) -> Node:
+    """`exp(-inf - top)` is 0 or NaN. Working it out would keep a short row waiting for a fifth of its time."""
+    if isinstance(node, Apply) and node.function == "exp" and isinstance(power := node.operands[0], Apply):
+        if power.function == "sub" and isinstance(fill := power.operands[0], Constant) and fill.value == -math.inf:
+            return build.apply("max", power, 0.0)
+    return node
 
 
 def _as_it_is(node: Node, fill: Node) -> Node | None:

@@ -186,3 +186,12 @@ def test_a_stencil_over_a_changing_number_of_rows(processor, guarded):
     compiled = check(smooth, quarters(9, 70), target="cpu", tol=0.0)
     for rows in (30, 3, 2):
         assert_same(smooth, compiled, quarters(rows, 70), target="cpu", tol=0.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [16, 77, 256])
+def test_an_extreme_across_lanes_finds_a_nan_in_any_of_them(processor, dtype, width):
+    x = torch.randn(3, width, width, dtype=dtype)
+    for rows, value in zip(x, [torch.nan, torch.inf, -torch.inf], strict=True):
+        rows.fill_diagonal_(value)
+    check(lambda x: (x.amax(2), x.amin(2)), x, target="cpu")

@@ -45,3 +45,15 @@ def test_the_rows_of_unselected_edges_are_passed_over(processor):
     assert "guarded" in kcompile.emit(by_type, "host", x, source, target, kinds)
     check(by_type, x, source, target, kinds, target="cpu")
     check_raises(by_type, x, source, target, kinds - 1, target="cpu", error=IndexError)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_hidden_entry_is_zero_unless_the_rows_peak_makes_it_nan(processor, dtype):
+    def weights(scores, lengths):
+        scores = scores.masked_fill(torch.arange(200) >= lengths[:, None], -math.inf)
+        return (scores - scores.amax(1, keepdim=True)).exp()
+
+    scores, lengths = torch.randn(5, 200, dtype=dtype), torch.tensor([0, 70, 70, 70, 200])
+    scores[1, 3], scores[2, 69] = math.inf, math.nan
+    assert kcompile.emit(weights, "host", scores, lengths).count("apply exp") == 1
+    check(weights, scores, lengths, target="cpu")
