@@ -41,7 +41,7 @@ class Costs:
     launch: float = 4000  # A kernel of its own: a handful of elements is computed again rather than stored.
     scalar: float = 6  # What a vector's worth of arithmetic costs where it must run one element at a time.
     widest_row: int = 64  # So many elements of a row share one walk over a ragged loop.
-    head_widths: tuple[int, ...] = ()  # Where heads of a row are so wide, what each works out runs in one vector.
+    head_shapes: frozenset[tuple[int, int]] = frozenset()  # Heads and widths for which all heads run in one vector.
     few_iterations: int = 256  # A shorter loop leaves threads idle, and a smaller stage costs less than its launch.
     few_rows: int = 16  # Fewer cannot keep the threads busy, so their reductions are split
     much_work: float = 1 << 20  # if they cost this much.

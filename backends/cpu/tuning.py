@@ -10,7 +10,7 @@ from kcompile.backends.cpu import machine
 
 def costs() -> Costs:
     """A kernel has several tensors, so one stays cached if it takes a quarter of the last level."""
-    return Costs(cache_bytes=machine.caches()[3] // 4, head_widths=HEAD_WIDTHS, tiles_rows=True)
+    return Costs(cache_bytes=machine.caches()[3] // 4, head_shapes=HEAD_SHAPES, tiles_rows=True)
 
 
 def streamed_bytes() -> int:
@@ -81,7 +81,9 @@ WORTH_KEEPING = 5  # A value that costs this much is kept for the next pass over
 SHORT, SHORTISH = 4, 9  # Loops this short are always unrolled; up to the second length, if that comes out cheaper.
 LONG_FOLD = 256  # Copies of a fold this long compete for registers.
 MOST_HEADS = 16  # A loop this short around a ragged fold is unrolled, so that the indices are walked once.
-HEAD_WIDTHS = (2, 4, 8, 16)  # Several heads this wide fit into one step of a loop with lanes.
+# Heads and their width, where all fit into one step of 64 lanes. With two steps, each walks the indices again, and
+# storing each head's weights first is 1.4 times as fast.
+HEAD_SHAPES = frozenset((heads, width) for width in (2, 4, 8, 16) for heads in range(2, 64 // width + 1))
 MOST_UNROLLED_NODES, MOST_JAMMED_NODES = 1500, 300  # LLVM's time grows faster than its input.
 WORTH_SHARING = 16  # Nodes of a gather's address. A shorter one costs less than storing to all channels in turn.
 THINNEST_BORDER = 8  # A border narrower than a vector stays a mask.

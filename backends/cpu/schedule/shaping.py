@@ -120,7 +120,7 @@ def _heads_and_width(nest: Nest) -> tuple[Var, Var] | None:
     for heads, width in dict.fromkeys(update.loops[1:] for update in updates if len(update.loops) == 3):
         users = [update for update in updates if heads in update.loops or width in update.loops]
         is_innermost = all(update.loops[1:] in ((heads, width), (heads,)) for update in users)
-        if is_innermost and isinstance(heads.extent, int) and width.extent in tuning.HEAD_WIDTHS:
+        if is_innermost and (heads.extent, width.extent) in tuning.HEAD_SHAPES:
             is_scanned = any(transforms.scanned(update) & {heads, width} for update in users)
             if not is_scanned and not any(isinstance(node, Bound) and node.free & {heads, width} for node in nodes):
                 return heads, width

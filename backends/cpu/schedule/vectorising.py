@@ -215,7 +215,9 @@ class _Lanes:
         """A dot product of gathered rows has lanes along the row, and the maths after it along the rows."""
         shares_rows = any(isinstance(op, schedule.KeepOp | schedule.RecallOp) for op in fold.walk())
         plan = self.chooser.loop(fold)
-        if fold.parent is not self.loop.body.block or shares_rows or plan.for_each_lane:
+        # Lanes that share a total would each work it out again.
+        is_shared = all(self.repeated[total] > 1 for total in fold.results)
+        if fold.parent is not self.loop.body.block or shares_rows or is_shared or plan.for_each_lane:
             return together
         cost = self.lanes * (tuning.APART * plan.cost + 4)
         if cost < together:

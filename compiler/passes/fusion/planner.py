@@ -176,11 +176,8 @@ class _Planner:
         if not in_ragged or len(around.loops) < 2 or around.loops[-1] in read.free:
             return 1
         is_per_head = len(around.loops) > 2 and around.loops[-2] in read.free
-        return (
-            1
-            if is_per_head and around.loops[-1].extent in self.costs.machine.head_widths
-            else self.costs.machine.scalar
-        )
+        shape, machine = tuple(loop.extent for loop in around.loops[-2:]), self.costs.machine
+        return 1 if is_per_head and shape in machine.head_shapes else machine.scalar
 
     def put_rows_outermost(self, stage: Stage, group: Group) -> None:
         """A softmax down a middle dimension runs that loop innermost, so that its folds run once."""

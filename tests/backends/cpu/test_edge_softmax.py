@@ -24,7 +24,8 @@ def arguments(heads, width, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    ("heads", "width", "dtype"), [(8, 8, torch.float32), (5, 16, torch.float64), (11, 2, torch.float64)]
+    ("heads", "width", "dtype"),
+    [(8, 8, torch.float32), (5, 8, torch.float64), (4, 16, torch.float64), (11, 2, torch.float64)],
 )
 def test_it_is_a_sort_and_one_kernel_with_two_walks(heads, width, dtype, processor, guarded):
     given = arguments(heads, width, dtype)
@@ -36,10 +37,25 @@ def test_it_is_a_sort_and_one_kernel_with_two_walks(heads, width, dtype, process
     assert width < 8 or "way = repeated, narrow" in program
 
 
-@pytest.mark.parametrize(("heads", "width"), [(4, 16), (3, 24), (1, 64), (19, 2)])
+@pytest.mark.parametrize(("heads", "width"), [(4, 16), (5, 16), (3, 24), (1, 64), (19, 2)])
 def test_gradients(heads, width):
     given = [item.requires_grad_() if item.is_floating_point() else item for item in arguments(heads, width)]
     check(attend, *given, target="cpu", grad=True)
+
+
+def test_heads_that_fill_several_steps_share_one_walk_for_the_weighted_sum(processor):
+    given = arguments(8, 16)
+    program = kcompile.emit(check(attend, *given, target="cpu"), "host", *given)
+    assert "loops.apply exp" not in program.rpartition("host.launch")[2]
+
+
+def test_a_score_that_a_heads_lanes_share_is_worked_out_once(processor, guarded):
+    def scored(h, left, right, src, dst):
+        return attend(h, left, (h * h[0]).sum(2), src, dst)
+
+    given = arguments(8, 8)
+    program = kcompile.emit(check(scored, *given, target="cpu"), "host", *given).rpartition("host.launch")[2]
+    assert "each_lane" not in program
 
 
 def test_saving_for_the_backward_pass_leaves_the_heads_in_one_vector(processor, guarded):
