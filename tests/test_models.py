@@ -13,9 +13,8 @@ from kcompile.compare import tensors
 COMPILERS = {"kcompile.compile": kcompile.compile, "torch.compile": lambda m: torch.compile(m, backend="kcompile")}
 GRAPH_LAYERS = ["GCNConv", "SAGEConv", "GATConv"]
 # The classifiers among the whole models take graph layers through `kcompile.compile`.
-FIXED = [(name, "torch.compile") for name in GRAPH_LAYERS] + [
-    (name, way) for name in ("GPT-2", "Llama") for way in COMPILERS
-]
+FIXED = [(name, "torch.compile") for name in GRAPH_LAYERS] + [(name, "kcompile.compile") for name in ("GPT-2", "Llama")]
+FIXED += [pytest.param(name, "torch.compile", marks=pytest.mark.large) for name in ("GPT-2", "Llama")]
 
 
 def shapes(args):
@@ -30,7 +29,7 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-SLOW = ("mace", "dimenet", "schnet", "fem_solve", "rgcn", "dlrm", "mpm")
+SLOW = ("mace", "dimenet", "schnet", "fem_solve", "rgcn", "dlrm", "mpm", "edgeconv", "schnet_md")
 
 
 @pytest.mark.parametrize(

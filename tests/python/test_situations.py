@@ -9,7 +9,7 @@ import kcompile
 
 CASES = {name.removeprefix("case_"): case for name, case in vars(situations).items() if name.startswith("case_")}
 WITH_FALLBACK = functools.wraps(kcompile.compile)(functools.partial(kcompile.compile, fallback=True))
-SLOW = ("pyg_sampled_batches",)
+SLOW = ("pyg_sampled_batches", "interrupt_while_compiling")
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.large] * (name in SLOW)) for name in CASES])

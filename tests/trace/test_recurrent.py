@@ -27,7 +27,10 @@ def arguments(net, length, batch=3):
     return x, (hidden, memory) if isinstance(net, nn.LSTM) else hidden
 
 
-@pytest.mark.parametrize("name", NETS)
+SLOW = ("projected lstm", "tanh")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.large] * (name in SLOW)) for name in NETS])
 def test_lengths_that_change(name):
     net = NETS[name]()
     compiled = kcompile.compile(net)

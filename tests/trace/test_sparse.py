@@ -243,6 +243,7 @@ def test_a_product_of_csr_matrices_has_eagers_order():
     check(entries, matrix("csr"), matrix("csr", 7, 12, seed=4), target="cpu")
 
 
+@pytest.mark.large
 def test_asap_pooling_on_graphs_of_changing_sizes():
     pool = pytest.importorskip("torch_geometric.nn").ASAPooling(4, ratio=0.5)
     compiled = kcompile.compile(pool)
