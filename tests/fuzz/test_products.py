@@ -22,9 +22,10 @@ def with_forces(function):
     return step
 
 
-def trained(step, arguments):
+def trained(step, arguments, target):
     """The result, its gradients, and theirs."""
-    arguments = [x.clone().requires_grad_(x.is_floating_point() and x is not arguments[-1]) for x in arguments]
+    arguments = on_target([x.clone() for x in arguments], target)
+    arguments = [x.requires_grad_(x.is_floating_point() and x is not arguments[-1]) for x in arguments]
     found = step(*arguments)
     return [*found, *gradients(sum(x.cos().sum() for x in found), [x for x in arguments if x.requires_grad], False)]
 
@@ -42,8 +43,8 @@ def check_program(seed, target, monkeypatch):
     )
 
     def compare(nodes, edges):
-        arguments = on_target(program.arguments(nodes, edges), target)
-        for found, wanted in zip(trained(ours, arguments), trained(eager, arguments), strict=True):
+        arguments = program.arguments(nodes, edges)
+        for found, wanted in zip(trained(ours, arguments, target), trained(eager, arguments, target), strict=True):
             assert wanted.isfinite().all(), program.text
             tolerance = (2e-3 if program.dtype is torch.float32 else 1e-10) * (1 + wanted.norm().item())
             assert found.shape == wanted.shape and (found - wanted).norm() <= tolerance, program.text
